@@ -1,0 +1,86 @@
+"""The moments as matrix products with the powers [1, x, x²], for every device and for export."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from patchnet.ops.precision import product, working
+from patchnet.ops.types import Moments, Order, Scores
+
+# Elements of one N x K block. On a CPU a block should stay in cache; elsewhere this only bounds memory.
+CPU_BLOCK = 1 << 19
+DEVICE_BLOCK = 1 << 27
+# Smaller posteriors would make subnormal products, which many CPUs take a hundred times longer over.
+NEGLIGIBLE = 1e-25
+
+
+def moments(descriptors: Tensor, assignments: Tensor, centre: Tensor, mask: Tensor | None, order: Order) -> Moments:
+    def block(x: Tensor, keep: Tensor | None, q: Tensor) -> list[Tensor]:
+        powers = _powers(x, centre, keep, order)
+        return [product(_masked(q.to(powers.dtype), keep).mT, powers)]
+
+    (sums,) = _in_blocks(block, assignments.shape[-1], descriptors, mask, assignments)
+    return _unpack(sums, order, None)
+
+
+def mixture_moments(
+    descriptors: Tensor, scores: Scores, centre: Tensor, mask: Tensor | None, order: Order, likelihood: bool
+) -> Moments:
+    terms = [scores.bias[:, None], scores.linear] + ([] if scores.quadratic is None else [scores.quadratic])
+    weights = torch.cat([term.to(working(descriptors)) for term in terms], dim=1)  # (K, 1 + D or 1 + 2D)
+    summed = 1 + order * descriptors.shape[-1]
+
+    def block(x: Tensor, keep: Tensor | None) -> list[Tensor]:
+        powers = _powers(x, centre, keep, order if scores.quadratic is None else 2)
+        joint = product(powers[..., : weights.shape[1]], weights.mT)  # (B, N, K)
+        posteriors = joint.softmax(-1)
+        if x.device.type == "cpu":
+            posteriors = torch.nn.functional.threshold(posteriors, NEGLIGIBLE, 0.0, not posteriors.requires_grad)
+        sums = product(posteriors.mT, powers[..., :summed])  # a masked patch's powers are all zero
+        if not likelihood:
+            return [sums]
+        # The log-sum-exp, read off the largest posterior instead of paying for a second round of exponentials.
+        evidence = joint.amax(-1, keepdim=True) - posteriors.amax(-1, keepdim=True).log()
+        return [sums, _masked(evidence, keep).sum((1, 2))]
+
+    sums, *rest = _in_blocks(block, len(weights), descriptors, mask)
+    return _unpack(sums, order, rest[0] if rest else None)
+
+
+def _masked(values: Tensor, mask: Tensor | None) -> Tensor:
+    return values if mask is None else torch.where(mask[..., None], values, 0)
+
+
+def _powers(descriptors: Tensor, centre: Tensor, mask: Tensor | None, order: Order) -> Tensor:
+    dtype = working(descriptors)
+    x = _masked(descriptors.to(dtype) - centre.to(dtype), mask)
+    ones = _masked(torch.ones_like(x[..., :1]), mask)
+    return torch.cat([ones, x, x * x] if order == 2 else [ones, x], dim=-1)
+
+
+def _unpack(sums: Tensor, order: Order, likelihood: Tensor | None) -> Moments:
+    width = (sums.shape[-1] - 1) // order
+    return Moments(sums[..., 0], sums[..., 1 : 1 + width], sums[..., 1 + width :] if order == 2 else None, likelihood)
+
+
+def _in_blocks(block: Callable[..., list[Tensor]], codewords: int, x: Tensor, *others: Tensor | None) -> list[Tensor]:
+    """Run `block` on pieces of (B, N, ...) tensors; its results are added over patches and joined over images."""
+    if torch.compiler.is_compiling():
+        return block(x, *others)
+    rows = max(512, (CPU_BLOCK if x.device.type == "cpu" else DEVICE_BLOCK) // max(codewords, x.shape[-1]))
+    if x.shape[0] * x.shape[1] <= rows:
+        return block(x, *others)
+
+    def pieces(tensors: tuple[Tensor | None, ...], size: int, dim: int) -> list[tuple[Tensor | None, ...]]:
+        count = -(-x.shape[dim] // size)
+        return list(zip(*([None] * count if t is None else t.split(size, dim) for t in tensors)))
+
+    groups = []
+    for images in pieces((x, *others), max(1, rows // x.shape[1]), 0):
+        first, *rest = pieces(images, rows, 1)
+        sums = block(*first)
+        for patches in rest:
+            sums = [old + new for old, new in zip(sums, block(*patches))]
+        groups.append(sums)
+    return [torch.cat(parts) for parts in zip(*groups)] if len(groups) > 1 else groups[0]

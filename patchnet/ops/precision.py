@@ -1,0 +1,70 @@
+"""Float32 accuracy whatever the user's precision settings."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def working(tensor: Tensor) -> torch.dtype:
+    """The type that sums of `tensor` are kept in."""
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+
+
+def widest(device: torch.device) -> torch.dtype:
+    """Float64 for small, delicate terms, where the device has it."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def exact(device: torch.device) -> AbstractContextManager[Any]:
+    """A context without autocast."""
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` at float32 accuracy, forward and backward, even where TF32 products are allowed."""
+    if left.dtype != torch.float32 or torch.compiler.is_exporting():
+        return left @ right
+    if torch.compiler.is_compiling():
+        # A graph cannot read the setting, so it calls the operation that reads it at run time.
+        return _guarded_product(left, right) if left.is_cuda else left @ right
+    return _guarded_product(left, right) if _is_reduced(left.device) else left @ right
+
+
+def split_product(left: Tensor, right: Tensor) -> Tensor:
+    """Three TF32 products that add up to a float32 one: each factor is a high part, exact in TF32, plus a rest."""
+    left_high, right_high = _high_part(left), _high_part(right)
+    return (left - left_high) @ right_high + left_high @ (right - right_high) + left_high @ right_high
+
+
+def _high_part(tensor: Tensor) -> Tensor:
+    # Round away the 13 mantissa bits that TF32 lacks.
+    return ((tensor.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+
+
+def _is_reduced(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@torch.library.custom_op("patchnet::product", mutates_args=())
+def _guarded_product(left: Tensor, right: Tensor) -> Tensor:
+    with exact(left.device):
+        return (split_product(left, right) if _is_reduced(left.device) else left @ right).contiguous()
+
+
+def _save_factors(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    left, right = ctx.saved_tensors
+    for_left, for_right = ctx.needs_input_grad
+    return (
+        _guarded_product(grad, right.mT).sum_to_size(left.shape) if for_left else None,
+        _guarded_product(left.mT, grad).sum_to_size(right.shape) if for_right else None,
+    )
+
+
+_guarded_product.register_fake(lambda left, right: (left @ right).contiguous())
+_guarded_product.register_autograd(_product_backward, setup_context=_save_factors)

@@ -1,0 +1,44 @@
+"""Sums and gathers over the processes of a distributed run. With one process, each is the identity."""
+
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def index() -> int:
+    return dist.get_rank() if count() > 1 else 0
+
+
+def is_first() -> bool:
+    return index() == 0
+
+
+def total(tensor: Tensor) -> Tensor:
+    """The sum of every rank's `tensor`, written into it."""
+    if count() > 1:
+        tensor = tensor.contiguous()
+        dist.all_reduce(tensor)
+    return tensor
+
+
+def gather(item: T) -> list[T]:
+    """Every rank's `item`, in rank order. Tensors in it should be on the CPU."""
+    items: list[Any] = [item] * count()
+    if count() > 1:
+        dist.all_gather_object(items, item)
+    return items
+
+
+def from_first(item: T) -> T:
+    """The first rank's `item`."""
+    items = [item]
+    if count() > 1:
+        dist.broadcast_object_list(items)
+    return items[0]
