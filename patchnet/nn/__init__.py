@@ -1,0 +1,1 @@
+"""The networks and layers, which know nothing of Lightning."""

@@ -1,0 +1,99 @@
+"""What the aggregation layers share."""
+
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from patchnet import functional
+from patchnet.errors import PatchNetError
+from patchnet.fitting.gaussian import Gaussians
+from patchnet.fitting.points import Points
+from patchnet.ops import Backend, Order
+
+
+class Aggregation(nn.Module):
+    """Bags of descriptors (B, N, D) to codes of unit length (B, K·orders·D), laid out codeword by codeword.
+
+    `encode` gives the code before normalisation, (B, K, orders, D). A layer starts random and trainable; `fit` sets it
+    from data, and `requires_grad_(False)` freezes it.
+
+    Args:
+        width: D, the descriptors' width.
+        codewords: K.
+        root: Take the signed square root before L2.
+        per_codeword: Also give each codeword's part unit length, before the final L2.
+        backend: "matmul" for plain PyTorch, "triton" for the fused kernels, or "auto".
+    """
+
+    def __init__(
+        self, width: int, codewords: int, order: Order, root: bool, per_codeword: bool, backend: Backend
+    ) -> None:
+        super().__init__()
+        if width < 1 or codewords < 1 or order not in (1, 2):
+            raise PatchNetError(f"width and codewords must be positive and order 1 or 2, not {width, codewords, order}.")
+        self.width, self.codewords, self.root, self.per_codeword = width, codewords, root, per_codeword
+        self.order: Order = order
+        self.backend: Backend = backend
+
+    @property
+    def code_width(self) -> int:
+        return self.codewords * self.order * self.width
+
+    def encode(self, descriptors: Tensor, mask: Tensor | None = None) -> Tensor:
+        raise NotImplementedError
+
+    def fit(self, descriptors: Points, mask: Tensor | None = None, *, seed: int = 0) -> Self:
+        raise NotImplementedError
+
+    def forward(self, descriptors: Tensor, mask: Tensor | None = None) -> Tensor:
+        return self.normalise(self.encode(descriptors, mask))
+
+    def normalise(self, codes: Tensor) -> Tensor:
+        return functional.normalise(codes, self.root, self.per_codeword)
+
+    def extra_repr(self) -> str:
+        return f"width={self.width}, codewords={self.codewords}, order={self.order}"
+
+    def _points(self, descriptors: Points, mask: Tensor | None) -> Points:
+        """The descriptors that a fit should read."""
+        if not isinstance(descriptors, Tensor):
+            if mask is not None:
+                raise PatchNetError("A mask needs one tensor of descriptors; drop the padding from each batch instead.")
+            return descriptors
+        if descriptors.shape[-1] != self.width:
+            raise PatchNetError(f"This layer has width={self.width}, but descriptors have D={descriptors.shape[-1]}.")
+        return descriptors if mask is None else descriptors[mask.bool()]
+
+
+class GaussianCodebook(nn.Module):
+    """Priors, means and deviations that stay valid under any gradient step: a softmax, and a logarithm over a floor."""
+
+    floor: Tensor
+
+    def __init__(self, width: int, codewords: int) -> None:
+        super().__init__()
+        self.prior_logits = nn.Parameter(torch.zeros(codewords))
+        self.means = nn.Parameter(torch.randn(codewords, width) / width**0.5)
+        self.log_stds = nn.Parameter(torch.zeros(codewords, width))
+        self.register_buffer("floor", torch.full((width,), 1e-3))
+        # Selected codewords keep their share of all probability, so their priors add up to less than one.
+        self.total: Tensor
+        self.register_buffer("total", torch.ones(()))
+
+    @property
+    def priors(self) -> Tensor:
+        return self.total * self.prior_logits.softmax(0)
+
+    @property
+    def stds(self) -> Tensor:
+        return self.floor + self.log_stds.exp()
+
+    @torch.no_grad()
+    def assign(self, fitted: Gaussians) -> None:
+        floor = 0.5 * fitted.stds.amin(0)
+        self.floor.copy_(floor)
+        self.total.copy_(fitted.priors.sum())
+        self.prior_logits.copy_(fitted.priors.log())
+        self.means.copy_(fitted.means)
+        self.log_stds.copy_((fitted.stds - floor).log())

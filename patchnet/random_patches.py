@@ -1,0 +1,74 @@
+"""Random patches for weak supervision, cut and augmented in one batched call on the images' device."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from patchnet.errors import PatchNetError
+from patchnet.grid import resize
+from patchnet.images import unit_range
+
+
+@dataclass(frozen=True)
+class RandomPatches:
+    """How training patches are drawn.
+
+    Args:
+        image_size: Side of the squashed image, which `sizes` refer to.
+        sizes: Patch sides, drawn with equal chance.
+        count: Patches from each decoded image.
+        resolution: Side that every patch is resized to.
+        mirror: Mirror half of the patches.
+        jitter: Largest relative change of brightness, contrast and saturation.
+    """
+
+    image_size: int = 256
+    sizes: tuple[int, ...] = (64, 80, 96, 112, 128, 144, 160, 176, 192)
+    count: int = 4
+    resolution: int = 128
+    mirror: bool = True
+    jitter: float = 0.0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "sizes", tuple(self.sizes))
+        if not self.sizes or min(self.sizes) < 1 or max(self.sizes) > self.image_size:
+            raise PatchNetError(f"Patch sizes must be 1 to image_size ({self.image_size}), not {self.sizes}.")
+        if self.count < 1 or self.resolution < 8 or not 0 <= self.jitter < 1:
+            raise PatchNetError("Random patches need a count of 1 or more, a resolution of 8 or more and jitter in [0, 1).")
+
+    def __call__(self, images: Tensor, training: bool = True) -> Tensor:
+        """Images (B, 3, H, W) to patches (B, P, 3, resolution, resolution) in [0, 1].
+
+        In training P is `count`; otherwise the patches are the four corners and the centre, at the middle size.
+        """
+        images = unit_range(images).float()
+        if max(images.shape[-2:]) > self.image_size:
+            images = resize(images, self.image_size)
+        if not training:
+            side = sorted(self.sizes)[len(self.sizes) // 2] / self.image_size
+            places = torch.tensor([[0.0, 0], [-1, -1], [1, -1], [-1, 1], [1, 1]], device=images.device)
+            places = places[: 1 if side == 1 else 5].expand(len(images), -1, -1)
+            return self._cut(images, places * (1 - side), torch.full_like(places, side))
+        draws = torch.rand(len(images), self.count, 7, device=images.device)
+        sizes = torch.tensor(self.sizes).to(images.device, non_blocking=True) / self.image_size
+        sides = sizes[(draws[..., :1] * len(sizes)).long().clamp_max(len(sizes) - 1)]
+        across = torch.where(draws[..., 1:2] < 0.5, -sides, sides) if self.mirror else sides
+        patches = self._cut(images, (2 * draws[..., 2:4] - 1) * (1 - sides), torch.cat([across, sides], dim=-1))
+        return _jittered(patches, 1 + self.jitter * (2 * draws[..., 4:] - 1)) if self.jitter else patches
+
+    def _cut(self, images: Tensor, centres: Tensor, extents: Tensor) -> Tensor:
+        """`centres` and `extents` are (B, P, 2), as x and y in grid_sample's [-1, 1]."""
+        side = self.resolution
+        steps = (torch.arange(side, device=images.device) + 0.5) * (2 / side) - 1
+        x, y = (centres[..., None] + extents[..., None] * steps).unbind(2)  # (B, P, side)
+        grid = torch.stack(torch.broadcast_tensors(x[:, :, None], y[..., None]), dim=-1).flatten(1, 2)
+        cut = torch.nn.functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
+        return cut.unflatten(2, (-1, side)).transpose(1, 2)
+
+
+def _jittered(patches: Tensor, factors: Tensor) -> Tensor:
+    brightness, contrast, saturation = factors[..., None, None, None].unbind(2)
+    grey = patches.mean(2, keepdim=True)
+    patches = torch.lerp(grey.mean((3, 4), keepdim=True), torch.lerp(grey, patches, saturation), contrast)
+    return patches.mul_(brightness).clamp_(0, 1)
