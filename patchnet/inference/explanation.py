@@ -1,0 +1,128 @@
+"""A class score, taken apart into the bias, the whole-image branches, and each codeword at each patch."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from patchnet.errors import PatchNetError, some
+from patchnet.grid import PatchGrid
+from patchnet.inference.pictures import OnError, Pictures, batches
+from patchnet.inference.prediction import ranked
+from patchnet.nn.branch import BranchEncoder, Tap
+from patchnet.nn.model import SceneModel
+from patchnet.nn.vsad import VSAD
+
+BLOCK = 1 << 23  # elements of per-patch codes held at a time
+Box = tuple[int, int, int, int]
+
+
+class Codeword(NamedTuple):
+    name: str  # an object class, or a branch's name and a number
+    named: bool  # whether it is an object class
+    contribution: float  # to the class score, summed over the branches that have it
+    box: Box  # of the patch that gives the most of it
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """`score` = `bias` + the sum of `whole` + the sum of the codewords' contributions; the last is `heat`'s sum too."""
+
+    path: str | None
+    image: Tensor  # (3, size, size) bytes, which boxes and heat refer to
+    top: list[tuple[str, float]]
+    label: str
+    score: float
+    bias: float
+    whole: dict[str, float]  # by branch
+    codewords: list[Codeword]  # the most in favour first
+    heat: Tensor  # (size, size): each patch's evidence, spread over its box
+
+
+def explain(
+    model: SceneModel, pictures: Pictures, label: str | None = None, on_error: OnError = None
+) -> Iterator[Explanation]:
+    if label is not None and label not in model.classes:
+        raise PatchNetError(f"The model has no class {label!r}; it has {some(model.classes, 20)}.")
+    for paths, images in batches(model, pictures, on_error):
+        with torch.no_grad():
+            read = model.encoder.read(images)
+        for index, path in enumerate(paths):
+            one = {tap: bags[index : index + 1] for tap, bags in read.items()}
+            yield explain_one(model, one, images[index].cpu(), label, path)
+
+
+@torch.no_grad()
+def explain_one(
+    model: SceneModel, read: dict[Tap, Tensor], image: Tensor, label: str | None, path: str | None = None
+) -> Explanation:
+    """From what the encoder has read of one image."""
+    head, branches, side = model.head, model.encoder.branches, model.encoder.grid.image_size
+    inputs = {name: branch.inputs(*(read[tap] for tap in branch.taps)) for name, branch in branches.items()}
+    codes = {name: branch.aggregation(*inputs[name]) for name, branch in branches.items()}
+    scores = head(codes)[0]
+    target = int(scores.argmax()) if label is None else model.classes.index(label)
+    whole, heat = {}, torch.zeros(side, side)
+    found: dict[tuple[str, bool, int], tuple[float, float, Box]] = {}
+    for name, weight in head.by_branch().items():
+        branch, terms = branches[name], weight[:, target] * codes[name][0] / head.temperature
+        if branch.settings.region == "whole":
+            whole[name] = float(terms.sum())
+            continue
+        evidence = _by_patch(branch, inputs[name], terms).cpu()  # (N, K)
+        boxes = _boxes(branch, model.encoder.grid, len(evidence))
+        heat += _spread(evidence.sum(1), boxes, side)
+        totals = terms.view(evidence.shape[1], -1).sum(1).cpu()
+        peaks, places = (evidence * totals.sign()).max(0)
+        for key, total, peak, box in zip(_names(model, name), totals.tolist(), peaks.tolist(), boxes[places].tolist()):
+            before, best, best_box = found.get(key, (0.0, -1.0, box))
+            found[key] = (before + total, max(peak, best), tuple(box if peak > best else best_box))
+    codewords = [Codeword(name, named, total, box) for (name, named, _), (total, _, box) in found.items()]
+    codewords.sort(key=lambda codeword: -codeword.contribution)
+    bias, score = float(head.bias[target] / head.temperature), float(scores[target])
+    return Explanation(path, image, ranked(model, scores.cpu(), 5), model.classes[target], score, bias, whole, codewords, heat)
+
+
+def _by_patch(branch: BranchEncoder, inputs: tuple[Tensor, ...], terms: Tensor) -> Tensor:
+    """Share each entry's term of the score among the patches, as they share that entry before normalisation."""
+    layer = branch.aggregation
+    # Every encoding is a sum over patches, up to a factor, so each patch can be encoded as a bag of its own.
+    chunks = list(zip(*(x.transpose(0, 1).split(max(1, BLOCK // len(terms))) for x in inputs)))
+    if isinstance(layer, VSAD):  # linear in the probabilities, so one gradient does it, many times faster
+        with torch.enable_grad():
+            probabilities = inputs[1].detach().requires_grad_()
+            raw = layer.encode(inputs[0], probabilities)
+            (slope,) = torch.autograd.grad(raw, probabilities, _ratio(terms, raw.detach()))
+        return (slope * inputs[1])[0].index_select(1, layer.selected)
+    ratio = _ratio(terms, torch.stack([layer.encode(*chunk).sum(0) for chunk in chunks]).sum(0))
+    return torch.cat([(layer.encode(*chunk) * ratio).sum((2, 3)) for chunk in chunks])
+
+
+def _ratio(terms: Tensor, raw: Tensor) -> Tensor:
+    return torch.where(raw.abs() > 1e-20, terms.view_as(raw) / raw, 0)
+
+
+def _boxes(branch: BranchEncoder, grid: PatchGrid, patches: int) -> Tensor:
+    if branch.settings.sizes is not None:
+        return PatchGrid(grid.image_size, branch.settings.sizes, grid.positions, grid.mirror).boxes
+    cells = round(patches**0.5)
+    return PatchGrid(grid.image_size, (-(-grid.image_size // cells),), cells, False).boxes
+
+
+def _spread(values: Tensor, boxes: Tensor, side: int) -> Tensor:
+    pixels = torch.arange(side)
+    across, down = (((pixels >= boxes[:, [axis]]) & (pixels < boxes[:, [axis + 2]])).float() for axis in (0, 1))
+    return (down * (values / (across.sum(1) * down.sum(1)))[:, None]).T @ across
+
+
+def _names(model: SceneModel, name: str) -> list[tuple[str, bool, int]]:
+    """For each codeword: its name, whether that is an object's, and a number that tells namesakes apart."""
+    branch = model.encoder.branches[name]
+    if not isinstance(branch.aggregation, VSAD):
+        return [(f"{name} {index}", False, index) for index in range(branch.aggregation.codewords)]
+    network = branch.taps[1].network
+    objects = model.encoder.networks[network].backbone.origin.classes
+    selected = branch.aggregation.selected.tolist()
+    return [(objects[index] if objects else f"{network} class {index}", True, index) for index in selected]

@@ -1,0 +1,1 @@
+"""The LightningModules, and the stages that fit them."""
