@@ -1,0 +1,6 @@
+"""Labelled photographs on disk, as LightningDataModules."""
+
+from datamodules.dense import DensePatchDataModule
+from datamodules.random_patch import RandomPatchDataModule
+
+__all__ = ["DensePatchDataModule", "RandomPatchDataModule"]

@@ -1,0 +1,79 @@
+"""Drawing the splits that the data lacks: stratified, seeded, and with each group of images on one side."""
+
+import random
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from datamodules.items import Item
+
+T = TypeVar("T")
+
+
+def connected(count: int, pairs: Iterable[tuple[int, int]]) -> list[int]:
+    """For each of `count` rows, the first row that `pairs` connect it with."""
+    parents = list(range(count))
+
+    def find(row: int) -> int:
+        while parents[row] != row:
+            parents[row] = parents[parents[row]]
+            row = parents[row]
+        return row
+
+    for first, second in pairs:
+        low, high = sorted((find(first), find(second)))
+        parents[high] = low
+    return [find(row) for row in range(count)]
+
+
+def same_group(items: Sequence[Item]) -> list[tuple[int, int]]:
+    first: dict[str, int] = {}
+    return [(first.setdefault(item.group, row), row) for row, item in enumerate(items) if item.group is not None]
+
+
+def draw(rows: list[int], labels: Sequence[str], groups: Sequence[int], fraction: float, seed: str) -> set[int]:
+    """About `fraction` of each class among `rows`, in whole groups. Every class keeps at least one image."""
+    members = defaultdict(list)
+    for row in rows:
+        members[groups[row]].append(row)
+    left = Counter(labels[row] for row in rows)
+    wanted = {label: max(1, round(fraction * count)) if fraction else 0 for label, count in left.items()}
+    order = _shuffled(members.values(), seed)
+    drawn: set[int] = set()
+    served: set[str] = set()
+
+    def take(group: list[int], counts: Counter[str]) -> None:
+        if all(count < left[label] for label, count in counts.items()):
+            drawn.update(group)
+            served.update(counts)
+            left.subtract(counts)
+            wanted.update({label: wanted[label] - count for label, count in counts.items()})
+
+    for group in order:
+        counts = Counter(labels[row] for row in group)
+        if sum(abs(wanted[label] - count) - abs(wanted[label]) for label, count in counts.items()) < 0:
+            take(group, counts)
+    # A class of a few large groups gives its smallest, though that is more than its share.
+    for group in sorted(order, key=len):
+        counts = Counter(labels[row] for row in group)
+        if fraction and group[0] not in drawn and not served.issuperset(counts):
+            take(group, counts)
+    return drawn
+
+
+def at_most(rows: list[int], labels: Sequence[str], count: int | None, seed: str) -> list[int]:
+    """`count` of each class's rows. A smaller count gives a subset of a larger one's."""
+    if count is None:
+        return rows
+    taken: Counter[str] = Counter()
+    kept = []
+    for row in _shuffled(rows, seed):
+        taken[labels[row]] += 1
+        if taken[labels[row]] <= count:
+            kept.append(row)
+    return sorted(kept)
+
+
+def _shuffled(values: Iterable[T], seed: str) -> list[T]:
+    generator = random.Random(seed)  # Python promises the stream of random(), and not that of shuffle()
+    return sorted(values, key=lambda _: generator.random())
