@@ -86,7 +86,9 @@ def attention_probe(train, labels, test, epochs=10):
 
     rows = labels.argsort(stable=True)
     held, rest = rows[::5], rows[torch.arange(len(rows)) % 5 > 0]
-    losses = {r: nn.functional.cross_entropy(trained(rest, r)(train[held]), labels[held]) for r in (1e-4, 3e-4, 1e-3, 3e-3)}
+    losses = {
+        r: nn.functional.cross_entropy(trained(rest, r)(train[held]), labels[held]) for r in (1e-4, 3e-4, 1e-3, 3e-3)
+    }
     return trained(rows, min(losses, key=losses.get))(test).argmax(1).numpy()
 
 

@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from patchnet.nn.projection import Projection as Projection
     from patchnet.nn.vlad import VLAD as VLAD
     from patchnet.nn.vsad import VSAD as VSAD
-    from patchnet.pipeline.stages import fit as fit
-    from patchnet.pipeline.stages import pretrain as pretrain
+    from patchnet.pipeline.runs import fit as fit
+    from patchnet.pipeline.runs import pretrain as pretrain
+    from patchnet.pipeline.runs import test as test
     from patchnet.random_patches import RandomPatches as RandomPatches
     from patchnet.tasks.patch_classifier import PatchClassifier as PatchClassifier
     from patchnet.tasks.scene_classifier import SceneClassifier as SceneClassifier
@@ -36,8 +37,9 @@ _HOMES = {
     "SceneClassifier": "tasks.scene_classifier",
     "VLAD": "nn.vlad",
     "VSAD": "nn.vsad",
-    "fit": "pipeline.stages",
-    "pretrain": "pipeline.stages",
+    "fit": "pipeline.runs",
+    "pretrain": "pipeline.runs",
+    "test": "pipeline.runs",
 }
 __all__ = list(_HOMES)
 

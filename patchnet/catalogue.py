@@ -23,6 +23,7 @@ def _catalogue() -> dict[str, Any]:
 
 def expand(names: list[str]) -> list[str]:
     """`names` with each table's name replaced by its rows, and repeats dropped."""
+    names = [part.strip() for name in names for part in name.split(",")]
     return list(dict.fromkeys(row for name in names for row in _catalogue()["tables"].get(name, [name])))
 
 

@@ -26,8 +26,12 @@ def save(content: dict[str, Any], path: str | os.PathLike[str]) -> None:
     files.write(Path(path), buffer.getbuffer())
 
 
-def load(path: str | os.PathLike[str], kind: Kind) -> dict[str, Any]:
-    """The checkpoint in a file or a run folder, on the CPU."""
+def kind_of(path: str | os.PathLike[str]) -> Kind:
+    return load(path, None)["patchnet"]["kind"]
+
+
+def load(path: str | os.PathLike[str], kind: Kind | None) -> dict[str, Any]:
+    """The checkpoint in a file or a run folder, on the CPU. It must be of this `kind`, if one is given."""
     path = Path(path).expanduser()
     if path.is_dir():
         path = path / MODEL_FILE
@@ -44,7 +48,7 @@ def load(path: str | os.PathLike[str], kind: Kind) -> dict[str, Any]:
         raise PatchNetError(f"{path} is not a patchnet checkpoint. Other weights go in a network's `weights` setting.")
     if found["format"] > FORMAT:
         raise PatchNetError(f"{path} has format {found['format']}, newer than this version reads; upgrade patchnet.")
-    if found.get("kind") != kind:
+    if kind is not None and found.get("kind") != kind:
         if kind == "scene":
             raise PatchNetError(f"{path} is a PatchNet from `pretrain`; give it to `patchnet fit` as a backbone.")
         raise PatchNetError(f"{path} is a scene classifier from `fit`; a backbone comes from `patchnet pretrain`.")

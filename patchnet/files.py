@@ -26,7 +26,9 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
                 os.fsync(file.fileno())
         partial.replace(path)
     except OSError as error:
-        raise PatchNetError(f"Cannot write {path}: {error.strerror}. Free some space, or choose another place.") from error
+        raise PatchNetError(
+            f"Cannot write {path}: {error.strerror}. Free some space, or choose another place."
+        ) from error
     finally:
         if partial.exists():
             partial.unlink()

@@ -50,7 +50,11 @@ class PatchGrid:
     def offsets(self, size: int) -> list[int]:
         """Where the patches of one size start along a side."""
         room = self.image_size - size
-        return [round(i * room / (self.positions - 1)) for i in range(self.positions)] if self.positions > 1 else [room // 2]
+        return (
+            [round(i * room / (self.positions - 1)) for i in range(self.positions)]
+            if self.positions > 1
+            else [room // 2]
+        )
 
     @property
     def boxes(self) -> Tensor:

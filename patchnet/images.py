@@ -15,7 +15,8 @@ from patchnet.errors import PatchNetError, first_line
 
 MOST_PIXELS = 300_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "PPM", "JPEG2000")
-SUFFIXES = frozenset(".jpg .jpeg .jpe .jfif .png .webp .tif .tiff .bmp .gif .avif .heic .heif .hif .ppm .pgm .jp2".split())  # noqa: SIM905
+SUFFIXES = frozenset({".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"})
+SUFFIXES |= {".heic", ".heif", ".hif", ".ppm", ".pgm", ".jp2"}
 # Previews and raw twins that lie beside a photograph, and whose header is that of a picture.
 SIDECARS = frozenset(".thm .dng .cr2 .nef .arw .orf .pef .rw2 .srw".split())  # noqa: SIM905
 LITTER = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"})

@@ -35,7 +35,9 @@ class RandomPatches:
         if not self.sizes or min(self.sizes) < 1 or max(self.sizes) > self.image_size:
             raise PatchNetError(f"Patch sizes must be 1 to image_size ({self.image_size}), not {self.sizes}.")
         if self.count < 1 or self.resolution < 8 or not 0 <= self.jitter < 1:
-            raise PatchNetError("Random patches need a count of 1 or more, a resolution of 8 or more and jitter in [0, 1).")
+            raise PatchNetError(
+                "Random patches need a count of 1 or more, a resolution of 8 or more and jitter in [0, 1)."
+            )
 
     def __call__(self, images: Tensor, training: bool = True) -> Tensor:
         """Images (B, 3, H, W) to patches (B, P, 3, resolution, resolution) in [0, 1].

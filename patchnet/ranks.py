@@ -1,9 +1,12 @@
 """Sums and gathers over the processes of a distributed run. With one process, each is the identity."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
+
+from patchnet.errors import PatchNetError
 
 T = TypeVar("T")
 
@@ -42,3 +45,17 @@ def from_first(item: T) -> T:
     if count() > 1:
         dist.broadcast_object_list(items)
     return items[0]
+
+
+def on_first(action: Callable[[], T]) -> T:
+    """Run `action` on the first rank alone. All ranks wait for it, and get its result or its error."""
+    if count() == 1:
+        return action()
+    try:
+        outcome = action() if is_first() else None
+    except PatchNetError as error:
+        raise from_first(error) from None
+    shared: Any = from_first(outcome)
+    if isinstance(shared, PatchNetError):
+        raise shared
+    return shared

@@ -1,10 +1,11 @@
 """The settings of a model and of its training, as plain data. Wherever one is asked for, a dict will do."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from patchnet.errors import PatchNetError
+from patchnet.random_patches import RandomPatches
 
 T = TypeVar("T")
 
@@ -79,7 +80,9 @@ class Branch:
     def __post_init__(self) -> None:
         if self.sizes is not None:
             object.__setattr__(self, "sizes", tuple(self.sizes))
-        _require(self.codewords >= 1 and (self.width is None or self.width >= 1), "codewords and width must be positive")
+        _require(
+            self.codewords >= 1 and (self.width is None or self.width >= 1), "codewords and width must be positive"
+        )
         _require(0 < self.layer <= 1 and 0 <= self.whiten <= 1, "layer and whiten must lie between 0 and 1")
         _require(self.encoding != "vsad" or self.region == "patches", "VSAD needs region: patches")
 
@@ -163,6 +166,28 @@ class Schedule:
 
 
 @dataclass(frozen=True)
+class Weak:
+    """Weak supervision before the closed form, on the data's own images.
+
+    Args:
+        network: The network to train; null for the first.
+        epochs: 0 skips the stage.
+        schedule: The optimiser and its rates.
+        patches: How training patches are drawn.
+    """
+
+    network: str | None = None
+    epochs: int = 0
+    schedule: Schedule = field(default_factory=Schedule)
+    patches: RandomPatches = field(default_factory=RandomPatches)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "schedule", build(Schedule, self.schedule))
+        object.__setattr__(self, "patches", build(RandomPatches, self.patches))
+        _require(self.epochs >= 0, "weak.epochs cannot be negative")
+
+
+@dataclass(frozen=True)
 class Cache:
     """The feature cache on disk.
 
@@ -197,7 +222,7 @@ class Tracking:
 def build(kind: type[T], value: T | Mapping[str, Any] | None) -> T:
     """`value` as the settings class `kind`, with its keys and choices checked."""
     if value is None or isinstance(value, Mapping):
-        known = [field.name for field in fields(kind)]  # type: ignore[arg-type]
+        known = [known.name for known in fields(kind)]  # type: ignore[arg-type]
         for key in value or {}:
             _require(key in known, f"{kind.__name__} has no setting {key!r}; it has {', '.join(known)}")
         value = kind(**(value or {}))
@@ -212,7 +237,7 @@ def build(kind: type[T], value: T | Mapping[str, Any] | None) -> T:
 def plain(value: Any) -> Any:
     """Settings as the dicts, lists and scalars that YAML, JSON and a checkpoint hold."""
     if is_dataclass(value):
-        value = {field.name: getattr(value, field.name) for field in fields(value)}
+        value = {known.name: getattr(value, known.name) for known in fields(value)}
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -40,6 +40,10 @@ class Explanation:
     codewords: list[Codeword]  # the most in favour first
     heat: Tensor  # (size, size): each patch's evidence, spread over its box
 
+    def nameable(self) -> list[Codeword]:
+        """The codewords that are objects or, in a model without any, all of them."""
+        return [codeword for codeword in self.codewords if codeword.named] or self.codewords
+
 
 def explain(
     model: SceneModel, pictures: Pictures, label: str | None = None, on_error: OnError = None
@@ -82,7 +86,9 @@ def explain_one(
     codewords = [Codeword(name, named, total, box) for (name, named, _), (total, _, box) in found.items()]
     codewords.sort(key=lambda codeword: -codeword.contribution)
     bias, score = float(head.bias[target] / head.temperature), float(scores[target])
-    return Explanation(path, image, ranked(model, scores.cpu(), 5), model.classes[target], score, bias, whole, codewords, heat)
+    return Explanation(
+        path, image, ranked(model, scores.cpu(), 5), model.classes[target], score, bias, whole, codewords, heat
+    )
 
 
 def _by_patch(branch: BranchEncoder, inputs: tuple[Tensor, ...], terms: Tensor) -> Tensor:

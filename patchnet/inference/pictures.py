@@ -43,7 +43,9 @@ def listed(pictures: Pictures, on_error: OnError = None) -> Iterator[Picture]:
         raise PatchNetError(f"Expected paths, PIL images, arrays or tensors, not {type(pictures).__name__}.")
 
 
-def batches(model: SceneModel, pictures: Pictures, on_error: OnError = None) -> Iterator[tuple[list[str | None], Tensor]]:
+def batches(
+    model: SceneModel, pictures: Pictures, on_error: OnError = None
+) -> Iterator[tuple[list[str | None], Tensor]]:
     """Paths (None for a picture in memory) and bytes (B, 3, size, size) on the model's device.
 
     An unreadable file goes to `on_error` and is left out; without `on_error`, it raises.

@@ -31,7 +31,9 @@ class Aggregation(nn.Module):
     ) -> None:
         super().__init__()
         if width < 1 or codewords < 1 or order not in (1, 2):
-            raise PatchNetError(f"width and codewords must be positive and order 1 or 2, not {width, codewords, order}.")
+            raise PatchNetError(
+                f"width and codewords must be positive and order 1 or 2, not {width, codewords, order}."
+            )
         self.width, self.codewords, self.root, self.per_codeword = width, codewords, root, per_codeword
         self.order: Order = order
         self.backend: Backend = backend

@@ -32,7 +32,9 @@ def assemble(networks: Networks, branches: Mapping[str, Any] | str | None, grid:
         branches = "vsad+probe" if classifiers(built) else "fv+probe"
     if isinstance(branches, str):
         branches = baseline_branches(branches, list(built), classifiers(built), grid.sizes)
-    return Encoder(built, {name: build(Branch, branch) for name, branch in branches.items() if branch is not None}, grid)
+    return Encoder(
+        built, {name: build(Branch, branch) for name, branch in branches.items() if branch is not None}, grid
+    )
 
 
 def classifiers(networks: Mapping[str, PatchNet]) -> list[str]:

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from patchnet.errors import PatchNetError, first_line
 from patchnet.nn.own_module import recorded_calls, trial_image
+from patchnet.ops import onednn
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,8 @@ class Backbone(nn.Module):
             if self.checkpointing and torch.is_grad_enabled():
                 x = checkpoint(self._block, x, block, use_reentrant=False)
             else:
-                x = self._block(x, block)
+                with onednn.linear_layers(x):
+                    x = self._block(x, block)
             if block in keep or block == stop - 1:
                 outputs[block] = x
         return outputs
@@ -150,12 +152,14 @@ class Backbone(nn.Module):
 
     def classify(self, hidden: Tensor) -> Tensor:
         """(..., D) to logits (..., S). S is 0 for a network without a classifier."""
-        logits = []
-        for head in self._classifiers():
-            if isinstance(head, nn.Conv2d):
-                logits.append(nn.functional.linear(hidden, head.weight.flatten(1), head.bias))
-            elif not isinstance(head, nn.Identity):
-                logits.append(head(hidden))
+        with onednn.linear_layers(hidden):
+            logits = [
+                nn.functional.linear(hidden, head.weight.flatten(1), head.bias)
+                if isinstance(head, nn.Conv2d)
+                else head(hidden)
+                for head in self._classifiers()
+                if not isinstance(head, nn.Identity)
+            ]
         return hidden[..., :0] if not logits else logits[0] if len(logits) == 1 else torch.stack(logits).mean(0)
 
     def replace_classifier(self, classes: list[str]) -> None:

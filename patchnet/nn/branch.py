@@ -56,7 +56,9 @@ class BranchEncoder(nn.Module):
         block = network.last if of_logits else network.block_at(settings.layer)
         self.taps = [Tap(settings.network, Source(settings.region, sizes, block, of_logits))]
         if settings.assignments is not None:
-            self.taps.append(Tap(settings.assignments, Source("patches", sizes, networks[settings.assignments].last, True)))
+            self.taps.append(
+                Tap(settings.assignments, Source("patches", sizes, networks[settings.assignments].last, True))
+            )
         widths = [networks[tap.network].width(tap.source) for tap in self.taps]
         for tap, width in zip(self.taps, widths):
             if not width:

@@ -28,7 +28,7 @@ class SceneModel(nn.Module):
         self.encoder = encoder
         self.classes: list[str] = []
         self.head = LinearHead(encoder.widths, 1)
-        self.seen = torch.zeros(0, dtype=torch.long)  # digests of the images that it was fitted and tuned on
+        self.seen = torch.zeros(0, dtype=torch.long)  # digests of the files that it was fitted and tuned on
 
     @property
     def device(self) -> torch.device:
@@ -50,6 +50,13 @@ class SceneModel(nn.Module):
         self.classes = list(classes)
         self.head = LinearHead(self.encoder.widths, len(classes)).to(self.device)
 
+    def reassemble(self) -> None:
+        """Build the branches anew, unfitted, after a network has changed its classes."""
+        branches = {name: branch.settings for name, branch in self.encoder.branches.items()}
+        self.encoder = Encoder(self.encoder.networks.by_name, branches, self.encoder.grid)
+        self.classes = []
+        self.eval()
+
     def description(self) -> dict[str, Any]:
         networks = self.encoder.networks
         return {
@@ -66,7 +73,9 @@ class SceneModel(nn.Module):
         if self.classes != content["patchnet"]["classes"]:
             self.set_classes(content["patchnet"]["classes"])
         self.seen = content["patchnet"]["seen"]
-        state = {key.removeprefix(PREFIX): value for key, value in content["state_dict"].items() if key.startswith(PREFIX)}
+        state = {
+            key.removeprefix(PREFIX): value for key, value in content["state_dict"].items() if key.startswith(PREFIX)
+        }
         checkpoint.restore(self, state)
 
 

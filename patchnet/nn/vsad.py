@@ -55,7 +55,7 @@ class VSAD(Aggregation):
         selection: Literal["discriminative", "random"] = "discriminative",
         seed: int = 0,
     ) -> Self:
-        """Select K of the S classes by the bags' scene `labels` (B), or by frequency without, and fit their codebook."""
+        """Select K of the S classes by the bags' scene `labels` (B), or else by frequency, and fit their codebook."""
         self._check(descriptors, probabilities)
         if labels is not None and labels.shape != descriptors.shape[:1]:
             raise PatchNetError(f"labels must hold one class for each of the {len(descriptors)} bags.")

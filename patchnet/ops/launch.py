@@ -26,7 +26,7 @@ class Launcher:
             from patchnet.ops import kernels
         except ImportError as error:
             raise PatchNetError("Triton is not installed; use backend='matmul'.") from error
-        if not descriptors.is_cuda and not triton.knobs.runtime.interpret:
+        if not runs_on(descriptors):
             raise PatchNetError("The Triton kernels need CUDA tensors; use backend='matmul'.")
         self.kernels = kernels
         self.descriptors = descriptors.contiguous()
@@ -71,6 +71,12 @@ class Launcher:
         if all(grid):
             with torch.cuda.device(self.descriptors.device) if self.descriptors.is_cuda else nullcontext():
                 kernel[grid](**{name: known.get(name) for name in kernel.arg_names}, **OPTIONS)
+
+
+def runs_on(descriptors: Tensor) -> bool:
+    import triton
+
+    return descriptors.is_cuda or bool(triton.knobs.runtime.interpret)
 
 
 def _tiles(length: int, tile: int) -> int:

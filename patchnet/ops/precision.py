@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from patchnet.ops import onednn
+
 
 def working(tensor: Tensor) -> torch.dtype:
     """The type that sums of `tensor` are kept in."""
@@ -29,7 +31,10 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
         # A graph cannot read the setting, so it calls the operation that reads it at run time.
         return _guarded_product(left, right) if left.is_cuda else left @ right
-    return _guarded_product(left, right) if _is_reduced(left.device) else left @ right
+    if not _is_reduced(left.device) and not onednn.suits(left, right):
+        return left @ right
+    needs_gradient = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
+    return _guarded_product(left, right) if needs_gradient else _product(left, right)
 
 
 def split_product(left: Tensor, right: Tensor) -> Tensor:
@@ -44,13 +49,22 @@ def _high_part(tensor: Tensor) -> Tensor:
 
 
 def _is_reduced(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    backends: Any = torch.backends
+    if device.type == "cpu":
+        return backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16")
+    return device.type == "cuda" and backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    if _is_reduced(left.device):
+        return split_product(left, right) if left.is_cuda else (left.double() @ right.double()).float()
+    return onednn.matmul(left, right) if onednn.suits(left, right) else left @ right
 
 
 @torch.library.custom_op("patchnet::product", mutates_args=())
 def _guarded_product(left: Tensor, right: Tensor) -> Tensor:
     with exact(left.device):
-        return (split_product(left, right) if _is_reduced(left.device) else left @ right).contiguous()
+        return _product(left, right).contiguous()
 
 
 def _save_factors(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:

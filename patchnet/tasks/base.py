@@ -1,4 +1,4 @@
-"""What both LightningModules do: a learning-rate schedule, a guard against NaN, and our checkpoint format."""
+"""What both LightningModules do: a learning-rate schedule, a guard against NaN, scoring, and our checkpoint format."""
 
 import math
 import os
@@ -10,6 +10,10 @@ from torch import Tensor
 
 from patchnet import checkpoint, ranks
 from patchnet.errors import PatchNetError
+from patchnet.progress import progress
+from patchnet.tasks import loaders
+from patchnet.tasks.features import Runtime, Split
+from patchnet.tasks.metrics import Scored
 
 WARM_UP = 0.05  # share of the steps
 CHECK_EVERY = 20  # batches; reading a loss back waits for the GPU
@@ -29,6 +33,15 @@ class Task(LightningModule):
         self._losses: Tensor | float = 0.0
         self._batches = self._steps = 0
 
+    @property
+    def classes(self) -> list[str]:
+        raise NotImplementedError
+
+    @property
+    def image_size(self) -> int:
+        """The side that images are best decoded at."""
+        raise NotImplementedError
+
     def header(self) -> dict[str, Any]:
         raise NotImplementedError
 
@@ -36,6 +49,22 @@ class Task(LightningModule):
         """Write the model as one file, atomically."""
         state = {key: value.cpu() for key, value in self.state_dict().items()}
         checkpoint.save({**self.header(), "state_dict": state}, path)
+
+    def image_scores(self, images: Tensor) -> Tensor:
+        return self(images)
+
+    def scored(self, loader: loaders.Loader, runtime: Runtime) -> Scored:
+        """The scores of every image, each counted once over all ranks."""
+        self.to(runtime.device).eval()
+        scores, labels = [torch.zeros(0, len(self.classes))], [torch.zeros(0, dtype=torch.long)]
+        for batch in progress(loaders.once(loader), "scoring", unit="batch"):
+            images, targets = loaders.unpack(batch)
+            with runtime.inference():
+                scores.append(self.image_scores(images.to(runtime.device)).float().cpu())
+            labels.append(targets)
+        split = Split(loader, "scored")
+        split.index(torch.cat(labels))
+        return Scored(split.in_order(torch.cat(scores)), split.labels)
 
     def rate_factor(self, step: int, steps: int) -> float:
         if steps <= 0:  # training without a set end

@@ -137,7 +137,9 @@ class FeatureCache:
 def _shapes(encoder: Encoder, entries: list[Entry], device: torch.device) -> dict[Entry, torch.Size]:
     side, shapes = encoder.grid.image_size, {}
     # A mirrored pass has the shapes of the plain one.
-    plain = {entry: entry._replace(view=entry.view._replace(mirrored=False)) for entry in entries if not entry.view.crop}
+    plain = {
+        entry: entry._replace(view=entry.view._replace(mirrored=False)) for entry in entries if not entry.view.crop
+    }
     trial = encoder.extract(torch.zeros(1, 3, side, side, device=device), list(dict.fromkeys(plain.values())))
     for entry in entries:
         if entry.view.crop:

@@ -46,13 +46,21 @@ def parts(model: SceneModel) -> dict[str, list[nn.Parameter]]:
 
 
 class EndToEnd(nn.Module):
-    """The state of one end-to-end training. Its own weights are the patch loss's heads, which the model does not keep."""
+    """The state of one end-to-end training. Its own weights, the patch loss's heads, are not the model's."""
 
-    def __init__(self, model: SceneModel, settings: Finetune, head: Head, coder: Coder, train: Split, val: Split | None):
+    def __init__(
+        self, model: SceneModel, settings: Finetune, head: Head, coder: Coder, train: Split, val: Split | None
+    ):
         super().__init__()
         self.model: SceneModel
         object.__setattr__(self, "model", model)  # not a child: its weights belong to the SceneClassifier
-        self.settings, self.head_settings, self.coder, self.train_split, self.val_split = settings, head, coder, train, val
+        self.settings, self.head_settings, self.coder, self.train_split, self.val_split = (
+            settings,
+            head,
+            coder,
+            train,
+            val,
+        )
         self.bank: Bank | None = None
         self.best: dict[str, Any] = {}
         self.patch_heads = Named(
@@ -67,7 +75,9 @@ class EndToEnd(nn.Module):
         rated = [(weights, getattr(settings, part)) for part, weights in parts(model).items()]
         self.groups = [{"params": weights, "peak": rate} for weights, rate in rated if weights and rate]
         if not self.groups:
-            raise PatchNetError("No part of the model has a learning rate; raise one under `finetune`, or train no epochs.")
+            raise PatchNetError(
+                "No part of the model has a learning rate; raise one under `finetune`, or train no epochs."
+            )
         model.requires_grad_(False)
         for weight in (weight for weights, rate in rated if rate for weight in weights):
             weight.requires_grad_(True)

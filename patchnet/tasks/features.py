@@ -33,7 +33,9 @@ class Runtime:
     @classmethod
     def of(cls, trainer: Trainer) -> "Runtime":
         if trainer.precision not in ("32-true", "16-mixed", "bf16-mixed"):
-            raise PatchNetError(f"Codebooks need float32 weights: use precision 32 or bf16-mixed, not {trainer.precision}.")
+            raise PatchNetError(
+                f"Codebooks need float32 weights: use precision 32 or bf16-mixed, not {trainer.precision}."
+            )
         return cls(trainer.strategy.root_device, trainer.precision_plugin.forward_context)
 
     @contextmanager

@@ -222,7 +222,9 @@ def _reduced(
     if rank is None or not wide:
         return train, val, {}
     branches = {name: _Grams(train, [name]) for name in wide}
-    bases = {name: sketch_scatter(one.centred, one.mean, rank, ranks.total, passes=3)[0] for name, one in branches.items()}
+    bases = {
+        name: sketch_scatter(one.centred, one.mean, rank, ranks.total, passes=3)[0] for name, one in branches.items()
+    }
     widths = {name: bases[name].shape[1] if name in bases else train.widths[name] for name in names}
 
     def project(codes: Codes) -> Codes:

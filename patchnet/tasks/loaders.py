@@ -64,7 +64,9 @@ class Splits:
         train = one_loader(trainer.fit_loop._data_source.dataloader())
         if train is None:
             raise PatchNetError("There are no training images; pass a DataModule or a DataLoader.")
-        return cls(train, one_loader(source.dataloader()) if source.is_defined() else None, None, class_names(None, train))
+        return cls(
+            train, one_loader(source.dataloader()) if source.is_defined() else None, None, class_names(None, train)
+        )
 
 
 def one_loader(loaders: Any) -> Loader | None:
@@ -109,6 +111,15 @@ def once(loader: Loader) -> Loader:
 def joined(first: Loader, second: Loader) -> Loader:
     parts = [Subset(loader.dataset, indices(loader) or []) for loader in (first, second)]
     return _like(first, ConcatDataset(parts), None)
+
+
+def shuffled(loader: Loader, module: LightningModule, seed: int) -> Loader:
+    """Each of the loader's items once an epoch, whatever its own order."""
+    items = indices(loader)
+    if items is None:
+        return loader
+    part = Subset(loader.dataset, items)
+    return _like(loader, part, _EpochSampler(part, module, seed))
 
 
 def by_epoch(loader: Loader, module: LightningModule, seed: int) -> Loader:

@@ -18,8 +18,6 @@ from patchnet.random_patches import RandomPatches
 from patchnet.settings import Network, Schedule, build, plain
 from patchnet.tasks import loaders
 from patchnet.tasks.base import Task
-from patchnet.tasks.features import Runtime, Split
-from patchnet.tasks.metrics import Scored
 
 FRESH_HEAD_RATE = 10  # under AdamW, a new classifier learns this much faster than the pretrained layers below it
 
@@ -53,7 +51,7 @@ class PatchClassifier(Task):
         self.backbone: Backbone = load_backbone(source, pretrained, weights, Network.resolution)
         self.backbone.checkpointing = self.schedule.checkpointing
         self.head_rate = FRESH_HEAD_RATE if (pretrained or weights) and self.schedule.optimiser == "adamw" else 1
-        self.classes: list[str] = []
+        self._classes: list[str] = []
         self.accuracies = nn.ModuleDict({"patch": MeanMetric(), "vote": MeanMetric()})
         self._logits = torch.compile(self.backbone.forward) if self.schedule.compile else self.backbone.forward
         if classes is not None:
@@ -67,18 +65,31 @@ class PatchClassifier(Task):
         content = checkpoint.load(checkpoint_path, "patch")
         described = content["patchnet"]
         backbone = rebuild_backbone(described["origin"], modules)
-        model = cls(backbone, schedule=described["schedule"], patches=described["patches"], classes=backbone.origin.classes)
+        model = cls(
+            backbone, schedule=described["schedule"], patches=described["patches"], classes=backbone.origin.classes
+        )
         checkpoint.restore(model, content["state_dict"])
         return model.to(map_location or "cpu").eval()
 
+    @property
+    def classes(self) -> list[str]:
+        return self._classes
+
+    @property
+    def image_size(self) -> int:
+        return self.patches.image_size
+
+    def settings(self) -> dict[str, Any]:
+        architecture = self.backbone.origin.architecture
+        return {"backbone": architecture, "schedule": plain(self.schedule), "patches": plain(self.patches)}
+
     def header(self) -> dict[str, Any]:
-        described = {"origin": describe(self.backbone), "schedule": plain(self.schedule), "patches": plain(self.patches)}
-        return checkpoint.header("patch", described)
+        return checkpoint.header("patch", {"origin": describe(self.backbone), **self.settings()})
 
     def set_classes(self, classes: list[str]) -> None:
-        if self.backbone.origin.classes != classes:
+        if classes and self.backbone.origin.classes != classes:
             self.backbone.replace_classifier(classes)
-        self.classes = classes
+        self._classes = classes
 
     def setup(self, stage: str) -> None:
         if stage == "fit":
@@ -98,7 +109,9 @@ class PatchClassifier(Task):
             check_range(images)
         logits = self(images)
         patch, vote = _hits(logits.detach(), labels)
-        self.log_dict({"train/patch_accuracy": patch.mean(), "train/vote_accuracy": vote.mean()}, batch_size=len(labels))
+        self.log_dict(
+            {"train/patch_accuracy": patch.mean(), "train/vote_accuracy": vote.mean()}, batch_size=len(labels)
+        )
         targets = labels[:, None].expand(logits.shape[:2])
         loss = nn.functional.cross_entropy(logits.mT, targets, label_smoothing=self.schedule.smoothing)
         return self.watched(loss, len(labels))
@@ -130,18 +143,9 @@ class PatchClassifier(Task):
         listed = [{"params": weights, "peak": rate, "weight_decay": decay} for (rate, decay), weights in groups.items()]
         return torch.optim.AdamW(listed) if schedule.optimiser == "adamw" else torch.optim.SGD(listed, momentum=0.9)
 
-    def votes(self, loader: loaders.Loader, runtime: Runtime) -> Scored:
-        """Each image's log mean patch probability, with every image counted once over all ranks."""
-        self.to(runtime.device).eval()
-        scores, labels = [torch.zeros(0, len(self.classes))], [torch.zeros(0, dtype=torch.long)]
-        for batch in progress(loaders.once(loader), "votes", unit="batch"):
-            images, targets = loaders.unpack(batch)
-            with runtime.inference():
-                scores.append(self(images.to(runtime.device)).softmax(2).mean(1).clamp_min(1e-30).log().cpu())
-            labels.append(targets)
-        split = Split(loader, "votes")
-        split.index(torch.cat(labels))
-        return Scored(split.in_order(torch.cat(scores)), split.labels)
+    def image_scores(self, images: Tensor) -> Tensor:
+        """The vote: the log of the patches' mean probability."""
+        return self(images).softmax(2).mean(1).clamp_min(1e-30).log()
 
 
 def _hits(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

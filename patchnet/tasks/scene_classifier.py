@@ -60,7 +60,11 @@ class SceneClassifier(Task):
         seed: int = 0,
     ) -> None:
         super().__init__()
-        self.head_settings, self.finetune, self.cache = build(Head, head), build(Finetune, finetune), build(Cache, cache)
+        self.head_settings, self.finetune, self.cache = (
+            build(Head, head),
+            build(Finetune, finetune),
+            build(Cache, cache),
+        )
         self.seed = seed
         self.model = SceneModel(assemble(networks, branches, grid)).eval()
         self.metrics = nn.ModuleDict()
@@ -97,10 +101,18 @@ class SceneClassifier(Task):
     def classes(self) -> list[str]:
         return self.model.classes
 
+    @property
+    def image_size(self) -> int:
+        return self.model.encoder.grid.image_size
+
+    def settings(self) -> dict[str, Any]:
+        """Its arguments as plain data, with all defaults spelled out."""
+        described = {key: self.model.description()[key] for key in ("networks", "branches", "grid")}
+        return {**described, "head": plain(self.head_settings), "finetune": plain(self.finetune), "seed": self.seed}
+
     def header(self) -> dict[str, Any]:
         self.model.require_fitted()
-        settings = {"head": plain(self.head_settings), "finetune": plain(self.finetune), "seed": self.seed}
-        return checkpoint.header("scene", {**self.model.description(), **settings})
+        return checkpoint.header("scene", {**self.model.description(), **self.settings()})
 
     def forward(self, images: Tensor | Frozen) -> Tensor:
         """Class scores (B, C), whose softmax is the probabilities, of RGB images (B, 3, H, W) in [0, 1]."""
@@ -148,6 +160,8 @@ class SceneClassifier(Task):
             raise PatchNetError("The data's classes are not the model's; give the DataModule `classes=model.classes`.")
 
     def teardown(self, stage: str) -> None:
+        if self.training_state is not None:  # a run resumed after its last epoch skips the training hooks
+            self._training.keep_best()
         self.training_state = self.splits = None
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -164,7 +178,7 @@ class SceneClassifier(Task):
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         inputs, labels = batch[:2]
         if self.finetune.augment:
-            side = self.model.encoder.grid.image_size
+            side = self.image_size
             inputs = RandomPatches(side, tuple(range(side * 3 // 4, side + 1)), 1, side, jitter=0.2)(inputs)[:, 0]
         return self.watched(self._training.loss(inputs, labels), len(labels))
 
@@ -218,11 +232,13 @@ class SceneClassifier(Task):
         coder, classes = self.coder(Runtime.of(self.trainer), for_training=True), None
         if self.splits is None:
             found = loaders.Splits.of_trainer(self)
-            self.splits, classes = (Split(found.train, "train"), found.val and Split(found.val, "val")), found.classes
+            self.splits = Split(found.train, "train"), None if found.val is None else Split(found.val, "val")
+            classes = found.classes
         train, val = self.splits
         coder.features.extract(train, val)
         if not self.classes:
             self.fit_closed_form(coder, train, val, classes)
+            self.model.seen = torch.tensor(getattr(self.trainer.datamodule, "digests", []), dtype=torch.long)  # type: ignore[attr-defined]
         self.history = []
         self.training_state = EndToEnd(self.model, self.finetune, self.head_settings, coder, train, val)
 

@@ -1,0 +1,3 @@
+# The default, then fine-tuned.
+base: default
+trainer: {max_epochs: 3}

@@ -1,0 +1,9 @@
+# One pass of ResNet-18 over each image.
+model:
+  grid: {image_size: 256, sizes: [32, 64, 128], positions: 7, mirror: false}
+  networks:
+    main: {backbone: resnet18.tv_in1k, resolution: 256, patch_resolution: null}
+  branches:
+    whole: {encoding: average, region: whole, root: false}
+    vsad: {codewords: 64, width: 100}
+    vsad-middle: {codewords: 64, width: 100, layer: 0.8}

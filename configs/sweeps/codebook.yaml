@@ -1,0 +1,9 @@
+# wandb sweep configs/sweeps/codebook.yaml, after putting your own folder in place of `photos`.
+# Trials read the same cached features, so only the first pays for the networks.
+method: grid
+metric: {name: val/accuracy, goal: maximize}
+command: [patchnet, fit, --data.root, photos, "${args}"]
+parameters:
+  model.branches.vsad.codewords: {values: [32, 64, 128]}
+  model.branches.vsad.width: {values: [64, 128]}
+  model.branches.vsad.whiten: {values: [0.0, 0.5]}

@@ -1,0 +1,3 @@
+from patchnet.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Pages and pictures: a run's report, and explanations."""

@@ -1,0 +1,70 @@
+"""A folder of explanations: a heat map for each photograph, one page, and the figures as JSON lines."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+import torch
+from PIL import Image
+
+from patchnet import files
+from patchnet.errors import PatchNetError
+from patchnet.inference.explanation import Explanation
+from patchnet.report.pages import render
+
+PAGE, FIGURES = "index.html", "explanations.jsonl"
+FOR, AGAINST = 5, 3
+RED, BLUE = (220.0, 40.0, 20.0), (30.0, 90.0, 220.0)
+
+
+def write_explanations(explanations: Iterable[Explanation], folder: Path) -> bool:
+    """Gives whether there was anything to write."""
+    if (folder / PAGE).exists() and not (folder / FIGURES).exists():
+        raise PatchNetError(f"{folder} holds another {PAGE}; choose another --out.")
+    remaining = iter(explanations)
+    if (first := next(remaining, None)) is None:
+        return False
+    with (
+        files.replacing(folder / PAGE) as page,
+        files.replacing(folder / FIGURES) as figures,
+        page.open("w", encoding="utf-8", errors="backslashreplace") as text,
+        figures.open("w", encoding="utf-8") as lines,
+    ):
+        text.writelines(render("explanations", entries=_entries(chain([first], remaining), folder, lines)))
+    return True
+
+
+def heat_map(explanation: Explanation) -> Image.Image:
+    """The photograph in grey, red where it speaks for the class and blue where against."""
+    strength = explanation.heat / explanation.heat.abs().max().clamp_min(1e-30)
+    colours = torch.where(strength[..., None] > 0, torch.tensor(RED), torch.tensor(BLUE))
+    grey = 60 + 0.75 * explanation.image.float().mean(0)[..., None].expand_as(colours)
+    return Image.fromarray(torch.lerp(grey, colours, 0.7 * strength[..., None].square()).byte().numpy())
+
+
+def _entries(explanations: Iterable[Explanation], folder: Path, lines: IO[str]) -> Iterator[dict[str, Any]]:
+    for number, found in enumerate(explanations, 1):
+        stem = re.sub(r"[^A-Za-z0-9_-]+", "_", Path(found.path or "picture").stem)[:60]
+        name, heat = f"{number:04}-{stem}.png", heat_map(found)
+        with files.replacing(folder / name, durable=False) as partial:
+            heat.save(partial, "PNG", compress_level=1)
+        figures = {key: getattr(found, key) for key in ("path", "top", "label", "score", "bias", "whole")}
+        lines.write(
+            json.dumps({**figures, "heat_map": name, "codewords": [c._asdict() for c in found.codewords]}) + "\n"
+        )
+        photograph, shown = Image.fromarray(found.image.permute(1, 2, 0).numpy()), found.nameable()
+        sides = {
+            "For": [codeword for codeword in shown[:FOR] if codeword.contribution > 0],
+            "Against": [codeword for codeword in shown[::-1][:AGAINST] if codeword.contribution < 0],
+        }
+        yield {
+            "found": found,
+            "photograph": photograph,
+            "heat": heat,
+            "sides": {
+                title: [(c, photograph.crop(c.box).resize((80, 80))) for c in side] for title, side in sides.items()
+            },
+        }
