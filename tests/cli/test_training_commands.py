@@ -1,0 +1,148 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from patchnet import recipes
+from tests.tiny import MODEL, PATCHES
+
+KEYS = {"accuracy", "mean_class_accuracy", "top5_accuracy"}
+
+
+@pytest.fixture(autouse=True)
+def tiny_config(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "disabled")
+    (tmp_path / "tiny.yaml").write_text(yaml.safe_dump({"model": MODEL}))
+
+
+@pytest.mark.parametrize("recipe", recipes.names())
+def test_every_recipe(command, tiny_backbones, scenes, tmp_path, recipe):
+    settings, name = recipes.load(recipe), "pretrain" if recipe.startswith("pretrain") else "fit"
+    flags = ["--trainer.max_steps", 2] if name == "pretrain" else ["--model.grid.positions", 4]
+    if recipe in ("vsad-paper", "patchnet-table"):
+        flags += ["--model.grid.sizes", "[128,192]"]
+    flags += ["--weak.epochs", 1] * ("weak" in settings) + ["--trainer.max_epochs", 1] * ("trainer" in settings)
+    code, out, err = command(
+        name, "--config", recipe, "--data.root", scenes, "--data.per_class", 3, "--out", "run", *flags
+    )
+    assert code == 0, err
+    assert {path.name for path in (tmp_path / "run").iterdir()} >= {
+        "model.ckpt",
+        "config.yaml",
+        "metrics.json",
+        "report.html",
+    }
+    metrics = json.loads((tmp_path / "run/metrics.json").read_text())
+    for figures in (metrics, metrics["val"], *metrics["stages"].values(), *metrics["baselines"].values()):
+        assert all(0 <= figures[key] <= 1 for key in KEYS)
+    assert ("probe" in metrics["baselines"]) == (name == "fit") and "Next:" in out
+    assert ("end_to_end" in metrics["stages"]) == recipe.startswith("end-to-end")
+
+
+def test_flags_reach_any_setting_and_the_saved_config_repeats_the_run(command, scenes, tmp_path):
+    flags = ["--model.branches.vsad.codewords=3", "--model.branches.whole", "null", "--model.head.kind", "svm"]
+    flags += ["--model.branches.more.encoding", "vlad", "--model.branches.more.codewords", "2"]
+    assert command("fit", "--config", "tiny.yaml", "--data.root", scenes, "--out", "a", *flags)[0] == 0
+    assert command("fit", "--config", "a/config.yaml", "--out", "b")[0] == 0
+    first, second = (json.loads((tmp_path / name / "metrics.json").read_text()) for name in "ab")
+    assert first["code_width"] == second["code_width"] == 3 * 2 * 6 + 2 * 96
+
+
+def test_runs_without_a_name_never_meet(command, scenes, tmp_path):
+    for extra in ([], [], ["--resume"]):
+        assert command("fit", "--config", "tiny.yaml", "--data.root", scenes, *extra)[0] == 0
+    assert len(list(tmp_path.glob("runs/tiny-*/model.ckpt"))) == 2
+
+
+def test_without_data_it_says_that_the_scenes_are_synthetic(command):
+    code, out, err = command("fit", "--config", "tiny.yaml")
+    assert code == 0 and "synthetic" in out and "synthetic" in err
+
+
+def test_a_pretrained_patchnet_serves_as_a_backbone(command, scenes, tmp_path):
+    (tmp_path / "short.yaml").write_text(
+        yaml.safe_dump({"model": {"backbone": "test_resnet", "pretrained": False, "patches": PATCHES}})
+    )
+    assert command("pretrain", "--config", "short.yaml", "--data.root", scenes, "--out", "net")[0] == 0
+    assert (
+        command(
+            "fit",
+            "--config",
+            "tiny.yaml",
+            "--model.networks.main.backbone",
+            "net",
+            "--data.root",
+            scenes,
+            "--out",
+            "run",
+        )[0]
+        == 0
+    )
+    assert json.loads((tmp_path / "run/metrics.json").read_text())["val"]["source"] == "validation split"
+    shutil.rmtree(tmp_path / "net")
+    assert command("predict", "run", scenes / "park/000.png")[0] == 0
+
+
+def test_test_leaves_out_what_the_model_was_fitted_on(command, run, scenes, tmp_path):
+    code, out, _ = command(
+        "test", run.folder, "--data.root", scenes, "--baselines.names", "probe", "--out", "test.json"
+    )
+    found = json.loads((tmp_path / "test.json").read_text())
+    assert code == 0 and "probe" in out and found["images"] == 6
+    assert found["loss"] == pytest.approx(run.metrics["loss"], rel=1e-3)
+    assert found["baselines"]["probe"]["accuracy"] == run.metrics["baselines"]["probe"]["accuracy"]
+
+
+def test_all_ten_partitions(command, scenes, tmp_path):
+    shutil.copytree(scenes, tmp_path / "sun/x")
+    for number in range(1, 11):
+        for name, shift in (("Training", 0), ("Testing", 5)):
+            lines = [f"/x/{c}/{(number + shift + k) % 11:03}.png" for c in ("park", "garden") for k in range(4)]
+            (tmp_path / f"sun/{name}_{number:02}.txt").write_text("\n".join(lines))
+    code, out, _ = command("fit", "--config", "tiny.yaml", "--data.root", "sun", "--all_partitions", "--out", "run")
+    each = [json.loads(path.read_text())["accuracy"] for path in tmp_path.glob("run/*/metrics.json")]
+    assert code == 0 and len(each) == 10 and "±" in out
+    assert json.loads((tmp_path / "run/metrics.json").read_text())["accuracy"] == pytest.approx(sum(each) / 10)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--data.root nowhere", "nothing at nowhere"),
+        ("--config nonesuch", "the recipes are"),
+        ("--config pretrain", "not a recipe of fit"),
+        ("--data.rot x", "data.rot"),
+        ("--data.batch_size many", "data.batch_size"),
+        ("--model.grid.sizes [999]", "Patch sizes"),
+        ("--model.branches.vsad.codewrds 3", "no setting 'codewrds'"),
+        ("--model.branches.vsad.codewords many", "codewords"),
+        ("--model.branches.vsad.network other", "names the network"),
+        ("--model.networks.main.backbone resnet19", "Unknown backbone"),
+        ("--model.cache.max_gb 0.000001", "max_gb"),
+        ("--trainer.precision 64", "precision"),
+        ("--trainer.accelerator abacus", "accelerator"),
+        ("--weak.network other", "weak.network"),
+        ("--out tiny.yaml", "never overwritten"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing(command, scenes, tmp_path, words, message):
+    code, out, err = command("fit", "--config", "tiny.yaml", "--data.root", scenes, "--out", "run", *words.split())
+    assert code == 2 and not out and err.count("\n") == 1 and message in err
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("name", ["fit", "pretrain", "test", "predict", "embed", "explain", "export"])
+def test_help_is_short(command, capsys, name):
+    with pytest.raises(SystemExit) as stop:
+        command(name, "--help")
+    assert stop.value.code == 0 and 5 < capsys.readouterr().out.count("\n") < 120
+
+
+def test_the_first_help_imports_no_torch():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "patchnet", "--help"], capture_output=True, text=True
+    )
+    assert "predict" in done.stdout and " torch\n" not in done.stderr

@@ -1,0 +1,95 @@
+import json
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+
+from datamodules import DensePatchDataModule
+from datamodules.scenes import CLASSES, draw_scene, write_scenes
+from patchnet import SceneClassifier, fit
+from patchnet.inference import prediction
+from tests.tiny import CPU, OwnData, classifier
+
+OTHERS = {name: {"encoding": name, "codewords": 3, "width": 4} for name in ("fisher", "vlad", "soft-vlad")}
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    """The `fast` recipe with its real weights, on 48 scenes."""
+    root = write_scenes(tmp_path_factory.mktemp("demo"), 8)
+    data = DensePatchDataModule(root, test_fraction=0)
+    return fit("fast", data, tmp_path_factory.mktemp("run"), trainer=CPU, wandb=False).model
+
+
+def test_every_kind_of_picture_gets_its_files_answer(run, scenes):
+    path = scenes / "park/000.png"
+    array = np.array(Image.open(path))
+    tensor = torch.from_numpy(array).permute(2, 0, 1)
+    found = run.model.predict([path, str(path), Image.open(path), array, tensor, (tensor / 255)[None]], top_k=2)
+    assert [one.path for one in found] == [str(path)] * 2 + [None] * 4
+    assert [one.probability for one in found] == pytest.approx([found[0].probability] * 6, abs=1e-4)
+    assert len(found[0].top) == 2 and run.model.predict(path, threshold=1.0)[0].label == "unsure"
+
+
+def test_prediction_reads_only_a_little_ahead(run):
+    taken = []
+    stream = (taken.append(1) or torch.rand(3, 64, 64) for _ in range(1000))
+    next(prediction.predict(run.model.model, stream))
+    assert len(taken) < 50
+
+
+def test_reduced_codes_keep_their_cosines(demo):
+    images = [draw_scene(label, 0).image for label in CLASSES]
+    whole, reduced = demo.embed(images), demo.embed(images, 2048)
+    assert reduced.shape == (6, 2048)
+    np.testing.assert_allclose(reduced @ reduced.T, whole @ whole.T, atol=0.1)
+
+
+@pytest.mark.parametrize("colour", ["white", "black", "grey"])
+def test_a_small_model_is_not_certain_about_a_blank_picture(demo, colour):
+    assert demo.predict(Image.new("RGB", (99, 99), colour))[0].probability < 0.9
+
+
+def test_contributions_add_up_to_the_score(tmp_path):
+    branches = {
+        **OTHERS,
+        "cells": {**OTHERS["fisher"], "region": "cells"},
+        "dirichlet": {"encoding": "dirichlet", "codewords": 2},
+    }
+    model = fit(classifier(branches=branches), OwnData(), tmp_path, trainer=CPU, wandb=False).model
+    image = (255 * OwnData().test[0][0]).byte()
+    (found,) = model.explain(image, label="2")
+    codewords = sum(codeword.contribution for codeword in found.codewords)
+    assert found.bias + sum(found.whole.values()) + codewords == pytest.approx(
+        float(model(image[None])[0, 2]), abs=1e-3
+    )
+    assert float(found.heat.sum()) == pytest.approx(codewords, abs=1e-2)
+
+
+def test_the_evidence_falls_on_the_objects(demo):
+    ratios = []
+    for label in CLASSES:
+        scene, inside = draw_scene(label, 99), torch.zeros(256, 256, dtype=torch.bool)
+        for _, (left, top, right, bottom) in scene.objects:
+            inside[top:bottom, left:right] = True
+        (found,) = demo.explain(scene.image, label)
+        ratios.append(float(found.heat[inside].mean() / found.heat[~inside].abs().mean()))
+        assert not found.nameable()[0].name[-1].isdigit()
+    assert min(ratios) > 1.2 and np.mean(ratios) > 1.8
+
+
+@pytest.mark.parametrize("recipe", ["default", "vsad-resnet18", "vsad-paper"])
+def test_onnxruntime_agrees_at_any_batch_size(tiny_backbones, recipe, tmp_path):
+    branches = OTHERS if recipe == "vsad-resnet18" else {}
+    model = SceneClassifier.from_recipe(recipe, grid={"positions": 2, "sizes": [64, 128]}, branches=branches)
+    fit(model, OwnData(), tmp_path / "run", trainer=CPU, wandb=False).model.export(tmp_path / "model.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["0", "1", "2"]
+    assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()
+    for count in (1, 3):
+        images = torch.nn.functional.interpolate(OwnData().test[:count][0], size=model.image_size)
+        np.testing.assert_allclose(
+            session.run(None, {"images": images.numpy()})[0], model(images).softmax(1), atol=1e-3
+        )

@@ -1,0 +1,100 @@
+import pytest
+import timm
+import torch
+import torchvision
+from torch import nn
+from torch.nn.functional import interpolate
+
+from patchnet import PatchGrid, PatchNet, PatchNetError
+from tests.tiny import classifier
+
+GRID = PatchGrid(64, (32, 48), 3, mirror=True)
+FAMILIES = ["test_resnet", "test_convnext", "test_efficientnet", "test_vit", "mobilenetv3_small_050", "vgg11"]
+FAMILIES += ["swin_tiny_patch4_window7_224", "deit_tiny_distilled_patch16_224", "vit_small_patch14_reg4_dinov2"]
+
+
+def normalised(network, images):
+    return (images - network.backbone.mean) / network.backbone.std
+
+
+def test_the_papers_grid():
+    grid = PatchGrid(256, range(64, 193, 16), 10, True)
+    assert len(grid) == len(grid.boxes) == 1800
+    assert grid.offsets(64) == [round(i * 192 / 9) for i in range(10)]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_gives_a_bag_and_its_own_logits(name):
+    network = PatchNet(name, pretrained=False, patch_resolution=None)
+    images = torch.rand(1, 3, 224, 224)
+    with torch.no_grad():
+        bag = network(images, PatchGrid(224, (96, 224), 2, False))
+        own = network.backbone.model(normalised(network, images))
+        ours = network.backbone(images)
+    assert bag.descriptors.shape == (1, 8, network.backbone.width) and bag.boxes.shape == (8, 4)
+    if network.backbone.classes:
+        torch.testing.assert_close(ours, own, atol=1e-4, rtol=1e-3)
+    if not network.backbone.tokens:  # the window that is the whole image
+        torch.testing.assert_close(bag.logits[:, -1], own, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
+def test_true_crops_are_the_backbone_on_patches_cut_by_hand(name):
+    network, images = PatchNet(name, pretrained=False, patch_resolution=64, crops=True), torch.rand(2, 3, 64, 64)
+    bag = network(images, GRID)
+    for index, (left, top, right, bottom) in enumerate(bag.boxes.tolist()):
+        patch = interpolate(images[..., top:bottom, left:right], 64, mode="bilinear", antialias=True)
+        expected = network.backbone.model(normalised(network, patch.flip(-1) if index // 9 % 2 else patch))
+        torch.testing.assert_close(bag.logits[:, index], expected, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("stride", [4, 8, 16])
+@pytest.mark.parametrize("crops", [False, True])
+def test_boxes_agree_across_strides_and_under_mirroring(stride, crops):
+    network = PatchNet(nn.AvgPool2d(stride), resolution=64, patch_resolution=96, crops=crops)
+    ramp = (torch.arange(64) + 0.5) / 64
+    image = torch.stack([ramp.expand(64, 64), ramp[:, None].expand(64, 64), torch.zeros(64, 64)])[None]
+    bag = network(image, GRID)
+    places = 64 * (bag.descriptors[0] * network.backbone.std.flatten() + network.backbone.mean.flatten())[:, :2]
+    torch.testing.assert_close(places, (bag.boxes[:, :2] + bag.boxes[:, 2:]) / 2, atol=0.3, rtol=0)
+
+
+def test_a_torchvision_model_keeps_its_classifier():
+    module, images = torchvision.models.resnet18(num_classes=7).eval(), torch.rand(1, 3, 64, 64)
+    network = PatchNet(module, resolution=64, patch_resolution=None)
+    logits = network(images, PatchGrid(64, (64,), 1, False)).logits[:, 0]
+    torch.testing.assert_close(logits, module(normalised(network, images)), atol=1e-4, rtol=1e-3)
+
+
+def test_local_weights_bring_their_own_classes(tmp_path):
+    source = timm.create_model("test_resnet", num_classes=365)
+    torch.save({"state_dict": {f"module.{k}": v for k, v in source.state_dict().items()}}, tmp_path / "places.pth.tar")
+    backbone = PatchNet("test_resnet", weights=tmp_path / "places.pth.tar").backbone
+    assert backbone.classes == 365 and torch.equal(backbone.model.fc.weight, source.fc.weight)
+    with pytest.raises(PatchNetError, match="do not fit"):
+        PatchNet("test_vit", weights=tmp_path / "places.pth.tar")
+
+
+def test_an_unknown_or_unreachable_backbone_is_named(monkeypatch):
+    with pytest.raises(PatchNetError, match="Did you mean resnet18"):
+        PatchNet("resnet18x")
+
+    def unreachable(*_, **__):
+        raise ConnectionError("no route")
+
+    monkeypatch.setattr(timm, "create_model", unreachable)
+    with pytest.raises(PatchNetError, match="Cannot get the weights"):
+        PatchNet("resnet18.tv_in1k")
+
+
+def test_the_whole_model_runs_on_the_meta_device():
+    encodings = ("fisher", "vlad", "soft-vlad", "dirichlet")
+    model = classifier(
+        networks={"vit": {"backbone": "test_vit", "pretrained": False, "patch_resolution": 32, "crops": True}},
+        branches={name: {"encoding": name, "codewords": 3, "width": 4, "network": "vit"} for name in encodings},
+        grid={"mirror": True},
+    ).model
+    model.set_classes(["a", "b"])
+    scores = model.to("meta")(torch.zeros(2, 3, 80, 70, device="meta"))
+    scores.sum().backward()
+    assert scores.shape == (2, 2) and model.encoder.branches["vsad"].projection.directions.grad.is_meta

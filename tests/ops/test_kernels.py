@@ -1,0 +1,89 @@
+"""On a GPU these run the compiled kernels; elsewhere, Triton's interpreter."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from patchnet import FisherVector
+from patchnet.ops import Scores, fused, mixture_moments, moments
+from tests.oracles import error
+
+pytest.importorskip("triton")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SHAPES = [(1, 1, 1, 1), (2, 67, 35, 19), (1, 300, 3, 131)]
+
+
+def given(x, q, mask, order, backend):
+    return moments(x, q, torch.full_like(x[0, 0], 40), mask, order, backend)[:3]
+
+
+def mixed(x, bias, linear, *rest):
+    *quadratic, mask, order, backend = rest
+    scores = Scores(bias, linear, *quadratic)
+    return mixture_moments(x, scores, torch.full_like(x[0, 0], 40), mask, order, backend, likelihood=True)
+
+
+def inputs(kind, shape, dtype=torch.float32):
+    bags, patches, codewords, width = shape
+    x = (torch.randn(bags, patches, width) + 40).to(dtype)
+    if kind == "given":
+        return [x, torch.rand(bags, patches, codewords).to(dtype)]
+    terms = [torch.randn(codewords), torch.randn(codewords, width) / width**0.5, -torch.rand(codewords, width) / width]
+    return [x, *terms[: 3 if kind == "gaussian" else 2]]
+
+
+def compare(kind, shape, order, masked, dtype):
+    operation, values, results = given if kind == "given" else mixed, inputs(kind, shape, dtype), []
+    mask = (torch.rand(shape[:2]) < 0.7).index_fill(1, torch.tensor(0), True).to(DEVICE) if masked else None
+    for backend in ("triton", "matmul"):
+        leaves = [(x if backend == "triton" else x.double()).to(DEVICE).detach().requires_grad_() for x in values]
+        outputs = [output for output in operation(*leaves, mask, order, backend) if output is not None]
+        generator = torch.Generator().manual_seed(1)
+        slopes = [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
+        results.append([*outputs, *torch.autograd.grad(outputs, leaves, slopes)])
+    for found, expected in zip(*results):
+        assert error(found, expected) < (1e-4 if found.dtype == torch.float32 else 1e-2)
+
+
+@pytest.mark.parametrize("kind", ["given", "gaussian", "linear"])
+@pytest.mark.parametrize(
+    ("shape", "order", "masked"), [(SHAPES[0], 2, False), (SHAPES[1], 2, True), (SHAPES[2], 1, False)]
+)
+def test_outputs_and_gradients_against_float64(kind, shape, order, masked):
+    compare(kind, shape, order, masked, torch.float32)
+
+
+@pytest.mark.parametrize("kind", ["given", "gaussian"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_inputs_are_summed_in_float32(kind, dtype):
+    compare(kind, (2, 21, 5, 9), 2, True, dtype)
+
+
+@pytest.mark.parametrize("kind", ["given", "gaussian"])
+def test_opcheck(kind):
+    leaves = [x.to(DEVICE).requires_grad_() for x in inputs(kind, (2, 9, 3, 5))]
+    centre = torch.full((5,), 40.0, device=DEVICE)
+    outcome = torch.library.opcheck(fused.given if kind == "given" else fused.mixture, (*leaves, centre, None, 2))
+    assert set(outcome.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("backend", ["triton", "matmul"])
+def test_a_layer_compiles_as_one_graph(backend):
+    layer, x = FisherVector(5, 3, backend=backend).to(DEVICE), torch.randn(2, 9, 5, device=DEVICE, requires_grad=True)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    gradients = [torch.autograd.grad(run(x)[:, 0].sum(), [x, layer.codebook.means]) for run in (compiled, layer)]
+    torch.testing.assert_close(*gradients)
+
+
+def test_kernels_compile_for_a100_and_h100_within_shared_memory():
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.ops.compile_kernels"], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    used = [tuple(map(int, line.split())) for line in done.stdout.splitlines()]
+    assert len(used) == 16
+    assert all(shared <= {80: 163 * 1024, 90: 227 * 1024}[target] for target, shared in used)
