@@ -6,8 +6,6 @@ A name is one or more rows joined by `+`. A row may carry settings, as in `vsad/
 from functools import cache
 from typing import Any
 
-import yaml
-
 from patchnet import recipes
 from patchnet.errors import PatchNetError
 from patchnet.settings import Branch, build
@@ -18,7 +16,7 @@ PAPER_SIZE = 128
 
 @cache
 def _catalogue() -> dict[str, Any]:
-    return dict(yaml.safe_load((recipes.folder() / "baselines" / "catalogue.yaml").read_bytes()))
+    return dict(recipes.parse((recipes.folder() / "baselines" / "catalogue.yaml").read_bytes()))
 
 
 def expand(names: list[str]) -> list[str]:
@@ -59,7 +57,7 @@ def _setting(change: str, term: str) -> tuple[str, Any]:
     key, equals, value = change.partition("=")
     if not equals:
         raise PatchNetError(f"In the baseline {term!r}, write each setting as /name=value.")
-    return key, value if key == "sizes" else yaml.safe_load(value)
+    return key, value if key == "sizes" else recipes.parse(value)
 
 
 def _sizes(choice: str, sizes: tuple[int, ...], term: str) -> list[tuple[int, ...] | None]:

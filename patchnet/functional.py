@@ -24,6 +24,7 @@ from patchnet.ops import (
 )
 
 LEAST_PRIOR = 1e-12
+LEAST_ENERGY = 1e-3  # of a codeword that is normalised by itself, as a share of the mean
 ROOT_NODES = 56
 ROOT_KNEE = 1e-6  # below this share of a code's mean magnitude, the signed root's slope stops growing
 
@@ -134,11 +135,15 @@ def dirichlet_fisher_vector(
         nodes = (low + step * torch.arange(ROOT_NODES, device=alphas.device)).exp()  # (K, nodes)
         tail = nodes[:, :1] / -torch.expm1(-step)  # the integrand is flat below the first node
         widths = (2 / math.pi) * step * torch.cat([tail, nodes[:, 1:]], dim=1)
-    resolvents = (diagonal[:, None] + nodes.square()[..., None]).reciprocal()  # (K, nodes, D)
-    gains = widths * coupling / (1 - coupling * resolvents.sum(2)).clamp_min(tiny)
-    by_codeword = scores.transpose(0, 1).to(wide)  # (K, B, D)
-    with exact(alphas.device):
-        whitened = by_codeword * diagonal.rsqrt()[:, None] + (by_codeword @ resolvents.mT * gains[:, None]) @ resolvents
+    by_codeword, corrections = scores.transpose(0, 1).to(wide), []  # (K, B, D)
+    for own, entries, places, weights, factor in zip(
+        *(x.split(128) for x in (by_codeword, diagonal, nodes, widths, coupling))
+    ):
+        resolvents = (entries[:, None] + places.square()[..., None]).reciprocal()  # (128, nodes, D)
+        gains = weights * factor / (1 - factor * resolvents.sum(2)).clamp_min(tiny)
+        with exact(alphas.device):
+            corrections.append((own @ resolvents.mT * gains[:, None]) @ resolvents)
+    whitened = by_codeword * diagonal.rsqrt()[:, None] + torch.cat(corrections)
     return (whitened.transpose(0, 1) * priors.rsqrt()).to(scores.dtype)[:, :, None]
 
 
@@ -158,7 +163,7 @@ def normalise(codes: Tensor, root: bool = True, per_codeword: bool = False) -> T
     if per_codeword:
         # The floor keeps a codeword that no patch really uses from being blown up to full length.
         energy = codes.square().sum(2, keepdim=True)
-        codes = codes * _or_one(torch.maximum(energy, ROOT_KNEE * energy.mean(1, keepdim=True))).rsqrt()
+        codes = codes * _or_one(torch.maximum(energy, LEAST_ENERGY * energy.mean(1, keepdim=True))).rsqrt()
     codes = codes.flatten(1)
     return codes * _or_one(codes.square().sum(1, keepdim=True)).rsqrt()
 

@@ -1,6 +1,7 @@
 """The YAML recipes that ship with the package."""
 
 import os
+import re
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
@@ -11,6 +12,17 @@ import yaml
 from patchnet.errors import PatchNetError
 
 PRETRAIN = "pretrain"  # the recipes of that command start with its name
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 1e-4 as the number that people mean, where YAML 1.1 wants 1.0e-4."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+[eE][-+]?\d+$"), list("-+.0123456789"))
+
+
+def parse(text: str | bytes) -> Any:
+    return yaml.load(text, _Loader)
 
 
 def folder() -> Path:
@@ -30,7 +42,7 @@ def load(recipe: str | os.PathLike[str]) -> dict[str, Any]:
     if not path.is_file():
         raise PatchNetError(f"There is no recipe or file {str(recipe)!r}; the recipes are {', '.join(names())}.")
     try:
-        content = yaml.safe_load(path.read_bytes()) or {}
+        content = parse(path.read_bytes()) or {}
     except yaml.YAMLError as error:
         raise PatchNetError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(content, dict):

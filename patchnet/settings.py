@@ -1,7 +1,10 @@
 """The settings of a model and of its training, as plain data. Wherever one is asked for, a dict will do."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
+from numbers import Integral, Real
+from types import UnionType
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from patchnet.errors import PatchNetError
@@ -220,18 +223,31 @@ class Tracking:
 
 
 def build(kind: type[T], value: T | Mapping[str, Any] | None) -> T:
-    """`value` as the settings class `kind`, with its keys and choices checked."""
-    if value is None or isinstance(value, Mapping):
-        known = [known.name for known in fields(kind)]  # type: ignore[arg-type]
-        for key in value or {}:
-            _require(key in known, f"{kind.__name__} has no setting {key!r}; it has {', '.join(known)}")
-        value = kind(**(value or {}))
-    _require(isinstance(value, kind), f"expected a {kind.__name__} or a dict, not {type(value).__name__}")
-    for name, hint in get_type_hints(kind).items():
-        if get_origin(hint) is Literal:
-            choice = getattr(value, name)
-            _require(choice in get_args(hint), f"{name} must be one of {get_args(hint)}, not {choice!r}")
-    return value
+    """`value` as the settings class `kind`, with its keys, types and choices checked."""
+    _require(isinstance(value, kind | Mapping | None), f"expected a {kind.__name__} or a dict, not {value!r}")
+    hints, given = get_type_hints(kind), dict(value or {}) if isinstance(value, Mapping | None) else vars(value)
+    for key, item in given.items():
+        _require(key in hints, f"{kind.__name__} has no setting {key!r}; it has {', '.join(hints)}")
+        wanted = (
+            f"one of {get_args(hints[key])}"
+            if get_origin(hints[key]) is Literal
+            else getattr(hints[key], "__name__", hints[key])
+        )
+        _require(_fits(item, hints[key]), f"{key} must be {wanted}, not {item!r}")
+    return kind(**given)
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    origin, parts = get_origin(hint), get_args(hint)
+    if origin is Literal:
+        return value in parts
+    if origin is UnionType:
+        return any(_fits(value, part) for part in parts)
+    if origin is tuple:
+        return isinstance(value, list | tuple | range) and all(_fits(item, parts[0]) for item in value)
+    if is_dataclass(hint):
+        return True  # it is built in its turn
+    return isinstance(value, {int: Integral, float: Real, str: str | os.PathLike}.get(hint, hint))  # type: ignore[arg-type]
 
 
 def plain(value: Any) -> Any:

@@ -52,7 +52,7 @@ class OwnData(LightningDataModule):
 
 
 def weights(module):
-    return {key: value.clone() for key, value in module.state_dict().items()}
+    return {key: value.clone() for key, value in module.state_dict().items() if "training_state" not in key}
 
 
 def changed(before, module):

@@ -149,7 +149,9 @@ class CommandLine(LightningCLI):
 
 def _value(keys: list[str], text: str) -> Any:
     try:
-        return text if keys[-1] in ("backbone", "weights") else yaml.safe_load({"None": "null"}.get(text, text))
+        return (
+            None if text in ("None", "null") else text if keys[-1] in ("backbone", "weights") else recipes.parse(text)
+        )
     except yaml.YAMLError as error:
         raise PatchNetError(f"--{'.'.join(keys)} cannot read {text!r}; write a list as [64,128].") from error
 

@@ -26,12 +26,15 @@ def predict(
 ) -> Iterator[Prediction]:
     if top_k < 1 or not 0 <= threshold <= 1:
         raise PatchNetError(f"top_k must be 1 or more and the threshold 0 to 1, not {top_k} and {threshold}.")
-    for paths, images in batches(model, pictures, on_error):
+
+    def label(paths: list[str | None], images: Tensor) -> Iterator[Prediction]:
         with torch.no_grad():
             scores = model(images).cpu()
         for path, row in zip(paths, scores):
             top = ranked(model, row, top_k)
             yield Prediction(path, top[0][0] if top[0][1] >= threshold else UNSURE, top[0][1], top)
+
+    return (found for batch in batches(model, pictures, on_error) for found in label(*batch))
 
 
 def ranked(model: SceneModel, scores: Tensor, count: int) -> list[tuple[str, float]]:

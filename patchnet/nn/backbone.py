@@ -125,7 +125,7 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """The network's own logits (B, S)."""
-        return self.classify(self.embed(self.run(images)[self.depth - 1]))
+        return self.model.forward_head(self.run(images)[self.depth - 1])
 
     def as_map(self, features: Tensor) -> Tensor:
         """Any block's output as (B, h, w, channels)."""

@@ -33,16 +33,19 @@ def mixture_moments(
 
     def block(x: Tensor, keep: Tensor | None) -> list[Tensor]:
         powers = _powers(x, centre, keep, order if scores.quadratic is None else 2)
-        joint = product(powers[..., : weights.shape[1]], weights.mT)  # (B, N, K)
-        posteriors = joint.softmax(-1)
-        if x.device.type == "cpu":
+        scored = powers[..., : weights.shape[1]]
+        # A CPU gets (B, K, N), which the second product reads without a copy; a GPU's softmax likes (B, N, K).
+        axis = 1 if x.is_cpu else 2
+        joint = product(weights.expand(x.shape[0], -1, -1), scored.mT) if x.is_cpu else product(scored, weights.mT)
+        posteriors = joint.softmax(axis)
+        if x.is_cpu:
             posteriors = torch.nn.functional.threshold(posteriors, NEGLIGIBLE, 0.0, not posteriors.requires_grad)
-        sums = product(posteriors.mT, powers[..., :summed])  # a masked patch's powers are all zero
+        sums = product(posteriors.movedim(axis, 1), powers[..., :summed])  # a masked patch's powers are all zero
         if not likelihood:
             return [sums]
         # The log-sum-exp, read off the largest posterior instead of paying for a second round of exponentials.
-        evidence = joint.amax(-1, keepdim=True) - posteriors.amax(-1, keepdim=True).log()
-        return [sums, _masked(evidence, keep).sum((1, 2))]
+        evidence = joint.amax(axis) - posteriors.amax(axis).log()
+        return [sums, _masked(evidence[..., None], keep).sum((1, 2))]
 
     sums, *rest = _in_blocks(block, len(weights), descriptors, mask)
     return _unpack(sums, order, rest[0] if rest else None)
@@ -53,7 +56,14 @@ def _masked(values: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _powers(descriptors: Tensor, centre: Tensor, mask: Tensor | None, order: Order) -> Tensor:
-    dtype = working(descriptors)
+    dtype, width = working(descriptors), descriptors.shape[-1]
+    if mask is None and not (torch.compiler.is_compiling() or (torch.is_grad_enabled() and descriptors.requires_grad)):
+        powers = descriptors.new_empty(*descriptors.shape[:-1], 1 + order * width, dtype=dtype)  # filled without a copy
+        powers[..., 0] = 1
+        x = torch.sub(descriptors.detach(), centre.to(dtype), out=powers[..., 1 : 1 + width])
+        if order == 2:
+            torch.mul(x, x, out=powers[..., 1 + width :])
+        return powers
     x = _masked(descriptors.to(dtype) - centre.to(dtype), mask)
     ones = _masked(torch.ones_like(x[..., :1]), mask)
     return torch.cat([ones, x, x * x] if order == 2 else [ones, x], dim=-1)
@@ -69,6 +79,7 @@ def _in_blocks(block: Callable[..., list[Tensor]], codewords: int, x: Tensor, *o
     if torch.compiler.is_compiling():
         return block(x, *others)
     rows = max(512, (CPU_BLOCK if x.device.type == "cpu" else DEVICE_BLOCK) // max(codewords, x.shape[-1]))
+    rows = rows // 32 * 32 + 16  # with a power of two, a column's elements would compete for one cache set
     if x.shape[0] * x.shape[1] <= rows:
         return block(x, *others)
 

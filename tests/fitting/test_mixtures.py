@@ -35,9 +35,9 @@ def test_gaussian_em_reaches_scikit_learns_likelihood():
 
 @pytest.mark.parametrize("fit", [fit_gaussian_mixture, fit_dirichlet_mixture])
 def test_likelihood_never_falls(fit):
-    _, history = fit(blobs().log_softmax(1), 9, iterations=25, tolerance=-1)
+    _, history = fit(blobs().double().log_softmax(1), 9, iterations=25, tolerance=-1)
     assert len(history) == 25
-    assert torch.tensor(history).diff().min() > -1e-4 and history[-1] > history[0]
+    assert history == sorted(history) and history[-1] > history[0]
 
 
 def test_dirichlet_em_recovers_its_parameters():

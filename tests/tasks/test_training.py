@@ -44,8 +44,12 @@ def test_training_starts_at_the_closed_form(tmp_path):
     torch.testing.assert_close(start.weights, closed.state_dict())
 
 
-def test_a_ruinous_rate_leaves_the_starting_point():
-    model, start = classifier(finetune={"head": 1e4, "refit_head": False}), Start()
+def test_epochs_that_lose_leave_the_starting_point():
+    class Ruin(Start):
+        def on_train_batch_end(self, trainer, module, *_):
+            module.model.head.bias.data[0] += 5
+
+    model, start = classifier(finetune={"refit_head": False}), Ruin()
     trainer(max_epochs=2, callbacks=[start]).fit(model, OwnData())
     assert [entry["epoch"] for entry in model.history] == [0, 1, 2]
     assert not changed(start.weights, model)
@@ -53,7 +57,7 @@ def test_a_ruinous_rate_leaves_the_starting_point():
 
 def test_frozen_blocks_run_once_however_many_epochs(tmp_path, monkeypatch):
     model, images = classifier(networks={"main": {"depth": 1}}, cache={"dir": str(tmp_path)}), []
-    stem = model.model.encoder.networks["main"].backbone.model.conv1
+    stem = model.model.encoder.networks["main"].backbone.model.conv1[0]
     stem.register_forward_hook(lambda _, inputs, __: images.append(len(inputs[0])))
     trainer(max_epochs=3).fit(model, OwnData())
     passes = len(Encoder.entries(model.model.encoder))

@@ -1,0 +1,144 @@
+"""Checks CUDA against the CPU, then times the layers, EM, encoding and both training steps.
+
+    python -m benchmarks.gpu
+
+It needs no network, data, wandb or jsonargparse. Without a GPU it rehearses at small sizes, with the kernels under
+Triton's interpreter, and its times mean nothing. It exits with 1 if a check fails.
+"""
+
+import copy
+import os
+import sys
+import tempfile
+import time
+import warnings
+
+import torch
+
+CUDA = torch.cuda.is_available()
+if not CUDA:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+from benchmarks import training  # noqa: E402
+from benchmarks.cases import LAYERS, layer_inputs  # noqa: E402
+from benchmarks.timing import header, machine, median, row  # noqa: E402
+from patchnet import SceneClassifier, fit, recipes  # noqa: E402
+from patchnet.fitting.em import expect  # noqa: E402
+from patchnet.functional import gaussian_scores  # noqa: E402
+
+DEVICE = "cuda" if CUDA else "cpu"
+SHAPES = [(32, 1800, 256, 100), (6, 4096, 1024, 256), (256, 147, 64, 128)] if CUDA else [(2, 20, 5, 6)]
+EM_SHAPE = (1_000_000, 1024, 128) if CUDA else (100, 5, 6)
+COMPILE_SECONDS = 150  # after this much, the compiled peer is left out, to stay under eight minutes
+failures = []
+
+
+def check(name, found, expected, limit):
+    error = float((found.detach().cpu().double() - expected.detach()).norm() / expected.detach().norm())
+    if not error < limit:
+        failures.append(name)
+    return error
+
+
+def outputs(layer, inputs):
+    """The code before the root, whose slope would magnify rounding, and every gradient."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    code = layer.encode(*leaves)
+    slope = torch.randn(code.shape, generator=torch.Generator().manual_seed(0)).to(code)
+    return [code, *torch.autograd.grad(code, [*leaves, *layer.parameters()], slope)]
+
+
+def parity():
+    header("relative error against float64", "backend", "TF32 allowed", "code", "worst gradient")
+    for name, make in LAYERS.items():
+        inputs = layer_inputs(name, 3, *((701, 70, 100) if CUDA else (40, 5, 6)))
+        layer = make(inputs[0].shape[-1], 70 if CUDA else 5).fit(*inputs)
+        expected = outputs(copy.deepcopy(layer).double(), [x.double() for x in inputs])
+        for backend, tf32 in [("matmul", False), ("matmul", True), ("triton", True)]:
+            torch.backends.cuda.matmul.fp32_precision = "tf32" if tf32 else "ieee"
+            layer.backend = backend
+            with torch.autocast(DEVICE, torch.bfloat16):
+                found = outputs(layer.to(DEVICE), [x.to(DEVICE) for x in inputs])
+            limits = [1e-4] + [1e-3] * len(found)
+            errors = [check(f"{name} {backend}", *three) for three in zip(found, expected, limits)]
+            row(name, backend, tf32, errors[0], max(errors[1:]))
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+
+
+def measured(function):
+    """Milliseconds, and the GB that it adds at its peak."""
+    if not CUDA:
+        return f"{1e3 * median(function, 1):.3g}"
+    function()
+    torch.cuda.reset_peak_memory_stats()
+    before, seconds = torch.cuda.memory_allocated(), median(function, 15, DEVICE)
+    return f"{1e3 * seconds:.3g} ({(torch.cuda.max_memory_allocated() - before) / 1e9:.2f} GB)"
+
+
+def layers():
+    header("forward and backward, ms", "B, N, K, D", "matmul", "matmul, compiled", "triton")
+    spent = 0.0
+    for shape in SHAPES:
+        for name, make in LAYERS.items():
+            inputs = [x.requires_grad_() for x in layer_inputs(name, *shape, DEVICE)]
+            plain, fused = (make(shape[3], shape[2], backend=backend).to(DEVICE) for backend in ("matmul", "triton"))
+
+            def step(layer, inputs=inputs):
+                return measured(lambda: layer(*inputs)[:, ::7].sum().backward())
+
+            compiled, start = "", time.perf_counter()
+            if spent < COMPILE_SECONDS and name in ("VSAD", "FisherVector"):
+                torch.compiler.reset()
+                compiled = step(torch.compile(plain, fullgraph=True, backend="inductor" if CUDA else "aot_eager"))
+                spent += time.perf_counter() - start
+            row(name, shape, step(plain), compiled, step(fused))
+
+
+def e_step():
+    count, codewords, width = EM_SHAPE
+    points, means = torch.randn(count, width, device=DEVICE), torch.randn(codewords, width, device=DEVICE) / 4
+    scores = gaussian_scores(means.new_full((codewords,), 1 / codewords), means, torch.ones_like(means))
+
+    def torch_own():
+        posteriors = (scores.bias + points @ scores.linear.T + points.square() @ scores.quadratic.T).softmax(1)
+        return posteriors.sum(0), posteriors.T @ points, posteriors.T @ points.square()
+
+    header("E-step, ms", "plain torch", "matmul", "triton")
+    ours = [measured(lambda b=backend: expect(points, scores, means[0] * 0, 2, b)) for backend in ("matmul", "triton")]
+    row(EM_SHAPE, measured(torch_own), *ours)
+
+
+def models(folder):
+    header("recipe, random weights", "fit, s", "probabilities against the CPU", "images/s", "in bfloat16")
+    for recipe in ("fast", "default"):
+        networks = {name: {"pretrained": False} for name in recipes.load(recipe)["model"]["networks"]}
+        model = SceneClassifier.from_recipe(recipe, networks=networks, cache={"dir": folder})
+        data, options = training.Noise(96 if CUDA else 6, model.image_size), {"accelerator": DEVICE, "devices": 1}
+        seconds = fit(model, data, f"{folder}/{recipe}", trainer=options, wandb=False).metrics["seconds"]["total"]
+        images = data.images[:4]
+        with torch.no_grad():
+            expected = model.cpu()(images).softmax(1).double()
+            error = check(recipe, model.to(DEVICE)(images.to(DEVICE)).softmax(1), expected, 2e-2)
+            batch, rates = data.images[:64].to(DEVICE), []
+            for half in (False, True):
+                with torch.autocast(DEVICE, torch.bfloat16, enabled=half):
+                    rates.append(len(batch) / median(lambda m=model, b=batch: m(b), 5 if CUDA else 1, DEVICE))
+        row(recipe, seconds, error, *rates)
+
+
+def main():
+    warnings.simplefilter("ignore")
+    torch.manual_seed(0)
+    print(machine(DEVICE) + ("" if CUDA else "; a rehearsal, as there is no GPU"))
+    with tempfile.TemporaryDirectory() as folder:
+        parity()
+        layers()
+        e_step()
+        models(folder)
+        training.steps(DEVICE, 64 if CUDA else 2, 30 if CUDA else 3, folder)
+    print(f"\nFailed: {failures}" if failures else "\nAll checks passed.")
+    return bool(failures)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
