@@ -10,6 +10,7 @@ import argparse
 import json
 import math
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -92,7 +93,7 @@ def attention_probe(train, labels, test, epochs=10):
     return trained(rows, min(losses, key=losses.get))(test).argmax(1).numpy()
 
 
-def finetune(root, seconds, side=224):
+def finetune(root, seconds, side=224, autocast=nullcontext):
     """All of ResNet-18, with AdamW, random crops and a cosine schedule that ends after `seconds` of training."""
     torch.manual_seed(0)
     train = folder(root / "train", side, augment=True)
@@ -111,11 +112,13 @@ def finetune(root, seconds, side=224):
             for group in optimiser.param_groups:
                 group["lr"] = group["peak"] * min(done / 0.05 + 0.05, 1) * (1 + math.cos(math.pi * done)) / 2
             optimiser.zero_grad()
-            logits = network(images.contiguous(memory_format=torch.channels_last))
+            with autocast():
+                logits = network(images.contiguous(memory_format=torch.channels_last)).float()
             nn.functional.cross_entropy(logits, labels, label_smoothing=0.1).backward()
             optimiser.step()
             seen += len(images)
-    predictions = apply(network.eval(), folder(root / "test", side)).argmax(1).numpy()
+    with autocast():
+        predictions = apply(network.eval(), folder(root / "test", side)).argmax(1).numpy()
     return predictions, {"training_seconds": seconds, "epochs": seen / len(train)}
 
 

@@ -79,27 +79,36 @@ class Collection:
             log.warning("Nearly all images look alike in %s, so only exact repeats stay together there.", some(names))
         return connected(len(self.items), sure + list(set(alike) - set(loose)))
 
-    def _repeats(self) -> list[tuple[Item, Item]]:
-        """Images of the data's own val or test split that stand in an earlier split too, each with its twin."""
+    def _repeats(self) -> dict[int, int]:
+        """Rows of the data's own val or test split that stand in an earlier split too, each with its twin."""
         if sum(map(bool, self.rows.values())) < 2:
-            return []
+            return {}
         sides = defaultdict(set)
         for item in self.items:
             sides[item.group].add(item.split or "train")
         if torn := [group for group, splits in sides.items() if group is not None and len(splits) > 1]:
             raise PatchNetError(f"These groups stand in more than one split: {some(torn)}. Keep each in one.")
         if self.survey is None:
-            return []
-        copies = connected(len(self.items), self.survey.identical() + self.survey.alike(COPY))
-        earlier: dict[int, Item] = {}
-        repeats = []
-        for rows in self.rows.values():
-            repeats += [(self.items[row], earlier[copies[row]]) for row in rows if copies[row] in earlier]
-            earlier = {copies[row]: self.items[row] for row in rows} | earlier
-        if repeats:
-            named = some([f"{item.path} = {twin.path}" for item, twin in repeats], 100)
-            log.warning("%d images stand on both sides of the given split, which is kept: %s.", len(repeats), named)
+            return {}
+        identical = self.survey.identical()
+        repeats = self._across(identical)
+        copies = {
+            row: twin for row, twin in self._across(identical + self.survey.alike(COPY)).items() if row not in repeats
+        }
+        for found, what in ((repeats, "Images on both sides"), (copies, "Near copies on both sides")):
+            if named := [f"{self.items[row].path} = {self.items[twin].path}" for row, twin in found.items()]:
+                log.warning(
+                    "%s of the given split, which is kept (%d):\n  %s", what, len(named), "\n  ".join(named[:200])
+                )
         return repeats
+
+    def _across(self, pairs: list[tuple[int, int]]) -> dict[int, int]:
+        groups, found = connected(len(self.items), pairs), {}
+        earlier: dict[int, int] = {}
+        for rows in self.rows.values():
+            found.update({row: earlier[groups[row]] for row in rows if groups[row] in earlier})
+            earlier = {groups[row]: row for row in rows} | earlier
+        return found
 
 
 def class_names(items: list[Item], known: list[str] | None) -> list[str]:

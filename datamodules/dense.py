@@ -114,8 +114,7 @@ class DensePatchDataModule(LightningDataModule):
     @property
     def repeats(self) -> int:
         """How many test images stand in another of the data's own splits too."""
-        tested = {self.collection.items[row] for row in self.collection.rows["test"]}
-        return sum(item in tested for item, _ in self.collection.repeats)
+        return sum(row in self.collection.repeats for row in self.collection.rows["test"])
 
     def images(self, split: str) -> LabelledImages:
         items = [self.collection.items[row] for row in self.collection.rows[split]]

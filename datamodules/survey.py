@@ -52,7 +52,8 @@ class Survey:
 
     def alike(self, least: float) -> list[tuple[int, int]]:
         """Pairs of rows of one class whose thumbnails' slopes correlate this well, both across and down."""
-        by_class, pairs = defaultdict(list), []
+        by_class = defaultdict(list)
+        pairs: list[tuple[int, int]] = []
         for row, item in enumerate(self.items):
             by_class[item.label].append(row)
         for listed in by_class.values():

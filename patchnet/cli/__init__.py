@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
     parser.add_argument("--version", action="version", version=__version__)
     command = parser.parse_args(argv[:1] or ["--help"]).command
-    _keep_freed_memory()
+    keep_freed_memory()
     log, handler = logging.getLogger("patchnet"), logging.StreamHandler()
     log.addHandler(handler)
     log.setLevel(logging.INFO)
@@ -70,7 +70,7 @@ def _fail(message: str, code: int = 2) -> int:
     return code
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """glibc returns each large tensor to the system, so a network's every layer would pay for its pages again."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3

@@ -30,14 +30,16 @@ TRAINER_HELP = {
 
 
 class Parser(LightningArgumentParser):
+    defaults: Any  # under the chosen recipe
+
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        cause = ex
+        cause: BaseException | None = ex
         while cause is not None and not isinstance(cause, PatchNetError):
             cause = cause.__cause__
         summary = " ".join(str(message).split()[:45]).rstrip(".")
         raise cause or PatchNetError(f"{summary}; see {self.prog} --help.")
 
-    def format_help(self) -> str:
+    def format_help(self, *_: Any, **__: Any) -> str:
         """Each flag with its meaning and default, under its section; no types, and few of the Trainer's flags."""
         formatter = argparse.HelpFormatter(self.prog, max_help_position=36, width=max(100, get_terminal_size().columns))
         formatter.add_usage(self.usage, [], [])

@@ -82,7 +82,7 @@ def explain_one(
         peaks, places = (evidence * totals.sign()).max(0)
         for key, total, peak, box in zip(_names(model, name), totals.tolist(), peaks.tolist(), boxes[places].tolist()):
             before, best, best_box = found.get(key, (0.0, -1.0, box))
-            found[key] = (before + total, max(peak, best), tuple(box if peak > best else best_box))
+            found[key] = (before + total, max(peak, best), Box(box) if peak > best else best_box)
     codewords = [Codeword(name, named, total, box) for (name, named, _), (total, _, box) in found.items()]
     codewords.sort(key=lambda codeword: -codeword.contribution)
     bias, score = float(head.bias[target] / head.temperature), float(scores[target])

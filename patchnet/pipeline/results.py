@@ -1,7 +1,7 @@
 """A run's figures as rows, and as a table for the terminal."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 ACCURACIES = ("accuracy", "mean_class_accuracy", "top5_accuracy")
@@ -68,7 +68,7 @@ def text(metrics: Mapping[str, Any]) -> str:
     return "\n".join([caption(metrics), *("  ".join(line).rstrip() for line in zip(*padded))])
 
 
-def over_partitions(runs: list[Mapping[str, Any]]) -> dict[str, Any]:
+def over_partitions(runs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """The mean of each accuracy over several runs, with its standard deviation beside it."""
 
     def spread(figures: list[Mapping[str, Any]]) -> dict[str, float]:

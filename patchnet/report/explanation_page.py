@@ -13,7 +13,7 @@ from PIL import Image
 from patchnet import files
 from patchnet.errors import PatchNetError
 from patchnet.inference.explanation import Explanation
-from patchnet.report.pages import render
+from patchnet.report.pages import in_context, render
 
 PAGE, FIGURES = "index.html", "explanations.jsonl"
 FOR, AGAINST = 5, 3
@@ -64,7 +64,5 @@ def _entries(explanations: Iterable[Explanation], folder: Path, lines: IO[str]) 
             "found": found,
             "photograph": photograph,
             "heat": heat,
-            "sides": {
-                title: [(c, photograph.crop(c.box).resize((80, 80))) for c in side] for title, side in sides.items()
-            },
+            "sides": {title: [(c, in_context(photograph, c.box, 80)) for c in side] for title, side in sides.items()},
         }

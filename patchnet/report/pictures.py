@@ -13,6 +13,7 @@ from patchnet.images import unit_range
 from patchnet.inference.explanation import Box, Codeword, explain_one
 from patchnet.nn.model import SceneModel
 from patchnet.progress import progress
+from patchnet.report.pages import in_context
 from patchnet.tasks import loaders
 from patchnet.tasks.cache import digest
 from patchnet.tasks.features import Features
@@ -105,5 +106,5 @@ def _strip(parts: list[tuple[float, Image.Image, Box]]) -> Image.Image:
     shown = sorted((part for part in parts if part[0] > 0), key=lambda part: -part[0])[:PATCHES]
     strip = Image.new("RGB", (len(shown) * (PATCH_SIDE + 2) - 2, PATCH_SIDE), "white")
     for place, (_, image, box) in enumerate(shown):
-        strip.paste(image.crop(box).resize((PATCH_SIDE, PATCH_SIDE)), (place * (PATCH_SIDE + 2), 0))
+        strip.paste(in_context(image, box, PATCH_SIDE), (place * (PATCH_SIDE + 2), 0))
     return strip
