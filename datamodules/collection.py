@@ -26,16 +26,19 @@ class Collection:
         """Of these splits' files; none without a survey."""
         return [self.survey.files[row] for split in splits for row in self.rows[split]] if self.survey else []
 
-    def draw_missing(self, fractions: dict[str, float], per_class: dict[str, int | None], seed: int) -> None:
-        """Draw test, cut train down to its `per_class`, then draw val from what is left."""
-        groups = self._groups()
+    def draw_missing(
+        self, fractions: dict[str, float], per_class: dict[str, int | None], seed: int, trained_on: Digests[int]
+    ) -> None:
+        """Draw test, cut train down to its `per_class`, then draw val. Files that are `trained_on` are drawn last."""
+        groups, known = self._groups(), self._rows_of(trained_on)
         for split in ("test", "val"):
             if split == "val":
                 self.limit(per_class, seed)
             if not self.rows[split] and fractions[split]:
-                drawn = draw(self.rows["train"], self.labels, groups, fractions[split], f"{split} {seed}")
+                drawn = draw(self.rows["train"], self.labels, groups, fractions[split], f"{split} {seed}", known)
                 self.rows[split], self.rows["train"] = sorted(drawn), [r for r in self.rows["train"] if r not in drawn]
                 self.drawn.append(split)
+            self._warn_of(known, split)
         untested = sorted(set(self.labels) - {self.labels[row] for row in self.rows["test"]})
         if "test" in self.drawn and untested:
             log.warning(
@@ -55,7 +58,7 @@ class Collection:
 
     def hold_out_unseen(self, seen: Digests[int]) -> None:
         """Make the test split for a model that was fitted on the files with these digests."""
-        known = {row for row, digest in enumerate(self.survey.files if self.survey else ()) if digest in seen}
+        known = self._rows_of(seen)
         if self.rows["test"]:
             pass
         elif len(seen) / 2 < len(known) < len(self.items):  # the folder that it was fitted on
@@ -64,8 +67,14 @@ class Collection:
             log.info("Testing on the %d images that the model was not fitted on.", len(unseen))
         else:
             self.rows = {"train": [], "val": [], "test": list(range(len(self.items)))}
-        if (both := [self.items[row].path for row in self.rows["test"] if row in known]) and not self.repeats:
-            log.warning("The model was fitted on %d of the test images, which flatters it: %s.", len(both), some(both))
+        self._warn_of(known, "test")
+
+    def _rows_of(self, digests: Digests[int]) -> set[int]:
+        return {row for row, digest in enumerate(self.survey.files if self.survey else ()) if digest in digests}
+
+    def _warn_of(self, known: set[int], split: str) -> None:
+        if both := [self.items[row].path for row in self.rows[split] if row in known and row not in self.repeats]:
+            log.warning("The model has seen %d of the %s images, which flatters it: %s.", len(both), split, some(both))
 
     def _groups(self) -> list[int]:
         sure = same_group(self.items) + (self.survey.identical() if self.survey else [])

@@ -75,6 +75,7 @@ class DensePatchDataModule(LightningDataModule):
         self.synthetic = root is None
         self._seen = None if seen is None else {int(digest) for digest in seen}
         self._collection: Collection | None = None
+        self.module: object = None  # the model that it serves, where no Trainer says so
 
     def setup(self, stage: str | None = None) -> None:
         if self._collection is not None:
@@ -84,7 +85,7 @@ class DensePatchDataModule(LightningDataModule):
             log.info("No data was given, so this runs on synthetic scenes, drawn in %s.", self.root)
         layout = layout_of(self.root) if self.layout == "auto" else self.layout
         items = list_items(self.root, layout, self.partition)
-        classes = class_names(items, self.classes or list(getattr(self._module, "classes", [])))
+        classes = class_names(items, self.classes or list(getattr(self.trainer and self._module, "classes", [])))
         collection = Collection(items, self.check)
         if self._seen is not None:
             collection.hold_out_unseen(self._seen)
@@ -92,7 +93,8 @@ class DensePatchDataModule(LightningDataModule):
         else:
             if layout == "caltech256":
                 collection.draw_training(self.per_class["train"] or CALTECH_TRAINING_IMAGES, self.seed)
-            collection.draw_missing(self.fractions, self.per_class, self.seed)
+            trained_on = {int(digest) for digest in getattr(self._module, "trained_on", ())}
+            collection.draw_missing(self.fractions, self.per_class, self.seed, trained_on)
         self.classes, self._collection = classes, collection
 
     @property
@@ -106,10 +108,8 @@ class DensePatchDataModule(LightningDataModule):
         """Whether the validation images were taken from the training images, so that a final fit may use them."""
         return "val" in self.collection.drawn
 
-    @property
-    def digests(self) -> list[int]:
-        """Of the files that a fit reads the labels of."""
-        return self.collection.digests("train", "val")
+    def file_digests(self, *splits: str) -> list[int]:
+        return self.collection.digests(*splits)
 
     @property
     def repeats(self) -> int:
@@ -136,4 +136,4 @@ class DensePatchDataModule(LightningDataModule):
 
     @property
     def _module(self) -> object:
-        return None if self.trainer is None else self.trainer.lightning_module
+        return self.module if self.trainer is None else self.trainer.lightning_module

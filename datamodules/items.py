@@ -43,4 +43,7 @@ def read_text(path: Path) -> str:
 
 def read_lines(path: Path) -> list[str]:
     """A list's lines that hold something, with forward slashes and no leading one."""
-    return [line.strip().replace("\\", "/").lstrip("/") for line in read_text(path).split("\n") if line.strip()]
+    lines = [line.strip().replace("\\", "/").lstrip("/") for line in read_text(path).split("\n") if line.strip()]
+    if not lines:
+        raise PatchNetError(f"The list {path} is empty; copy it again.")
+    return lines

@@ -2,7 +2,7 @@
 
 import random
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import TypeVar
 
 from datamodules.items import Item
@@ -31,14 +31,19 @@ def same_group(items: Sequence[Item]) -> list[tuple[int, int]]:
     return [(first.setdefault(item.group, row), row) for row, item in enumerate(items) if item.group is not None]
 
 
-def draw(rows: list[int], labels: Sequence[str], groups: Sequence[int], fraction: float, seed: str) -> set[int]:
-    """About `fraction` of each class among `rows`, in whole groups. Every class keeps at least one image."""
+def draw(
+    rows: list[int], labels: Sequence[str], groups: Sequence[int], fraction: float, seed: str, last: Container[int] = ()
+) -> set[int]:
+    """About `fraction` of each class among `rows`, in whole groups. Every class keeps at least one image.
+
+    Groups with a row in `last` are drawn only when no other is left.
+    """
     members = defaultdict(list)
     for row in rows:
         members[groups[row]].append(row)
     left = Counter(labels[row] for row in rows)
     wanted = {label: max(1, round(fraction * count)) if fraction else 0 for label, count in left.items()}
-    order = _shuffled(members.values(), seed)
+    order = sorted(_shuffled(members.values(), seed), key=lambda group: any(row in last for row in group))
     drawn: set[int] = set()
     served: set[str] = set()
 

@@ -42,7 +42,7 @@ def load(recipe: str | os.PathLike[str]) -> dict[str, Any]:
     if not path.is_file():
         raise PatchNetError(f"There is no recipe or file {str(recipe)!r}; the recipes are {', '.join(names())}.")
     try:
-        content = parse(path.read_bytes()) or {}
+        content = parse(path.read_bytes())
     except yaml.YAMLError as error:
         raise PatchNetError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from error
     if not isinstance(content, dict):

@@ -30,7 +30,7 @@ def test_format_1_keeps_its_layout(run):
     codebook = [f"aggregation.codebook.{name}" for name in ("prior_logits", "means", "log_stds", "floor", "total")]
     branch = [*codebook, "aggregation.selected", "projection.directions", "projection.mean", "projection.scale"]
     expected = {f"model.encoder.branches.1.{key}" for key in branch}
-    expected |= {f"model.head.{key}" for key in ("weight", "bias", "temperature", "gains")}
+    expected |= {f"model.head.{key}" for key in ("weight", "bias", "knee", "temperature", "gains")}
     expected |= {
         f"model.encoder.networks.0.backbone.model.{key}" for key in timm.create_model("test_resnet").state_dict()
     }

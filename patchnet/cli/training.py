@@ -124,7 +124,8 @@ def test(argv: list[str]) -> int:
         raise PatchNetError(f"--out must name a .json file, not {settings['out']}.")
     model: SceneClassifier | PatchClassifier
     if checkpoint.kind_of(settings["model"]) == "patch":
-        model, seen = PatchClassifier.load_from_checkpoint(settings["model"]), None
+        model = PatchClassifier.load_from_checkpoint(settings["model"])
+        seen = model.backbone.seen.tolist()
     else:
         model = SceneClassifier.load_from_checkpoint(settings["model"], cache=settings["cache"])
         seen = model.model.seen.tolist()

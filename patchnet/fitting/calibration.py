@@ -1,10 +1,22 @@
-"""The temperature that turns class scores into probabilities."""
+"""From a linear head's outputs to logits: a link that is nearly a logarithm, and a temperature."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 SHARPNESS = (1e-2, 1e3)  # the range of 1 / temperature
+KNEE = 1 / 6
+
+
+def knee_of(outputs: Tensor) -> Tensor:
+    """Where `link` bends for held-out `outputs` (n, C): at a share of the winning class's usual lead over the mean."""
+    return (KNEE * (outputs.amax(1) - outputs.mean(1)).mean()).clamp_min(1e-12)
+
+
+def link(outputs: Tensor, knee: Tensor) -> Tensor:
+    """Least squares estimates probabilities, not their logarithms. Under a bare softmax, large outputs would be far
+    too sure and small ones too unsure, whatever the temperature."""
+    return torch.asinh((outputs - outputs.mean(-1, keepdim=True)) / knee)
 
 
 def smoothed_loss(logits: Tensor, labels: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from patchnet.fitting.calibration import fit_temperature, smoothed_loss
+from patchnet.fitting.calibration import fit_temperature, knee_of, link, smoothed_loss
 from patchnet.ops import product
 
 # Gains are relative to the ridge strength, for a branch of unit mean squared length.
@@ -13,6 +13,7 @@ USUAL_GAIN = 3.0
 MOST_GAIN = 300.0  # keeps K + I well enough conditioned for float32
 REACH = 6.0  # the search moves a log gain by less than this
 PRIOR = 1.0  # the prior precision of a log gain, so that few images cannot pull it far
+REFIT_PRIOR = 8.0  # about a `start`, which many more images have chosen than a validation split holds
 EVALUATIONS = 12
 
 
@@ -100,11 +101,12 @@ def choose_gains(grams: list[Tensor], targets: Tensor, held: int = 0, start: lis
         for gram, gain in zip(grams, trial.tolist()):
             joined.add_(gram, alpha=gain)
         scores = unseen_scores(joined.requires_grad_(), targets, held)
+        scores = link(scores, knee_of(scores))
         # At its optimum the temperature has no slope, so it can be held fixed in the gradient.
         value = len(labels) * smoothed_loss(scores / fit_temperature(scores, labels), labels)
         slope = torch.autograd.grad(value, joined)[0].to(grams[0].dtype)
         slopes = torch.stack([(slope * gram).sum() for gram in grams]).to(scales)
-        prior = 0.5 * PRIOR * free.square().sum()
+        prior = 0.5 * (PRIOR if start is None else REFIT_PRIOR) * free.square().sum()
         free.grad = torch.autograd.grad((slopes * trial).sum() + prior, free)[0]
         return (value + prior).detach()
 

@@ -28,7 +28,7 @@ class Codeword(NamedTuple):
 
 @dataclass(frozen=True)
 class Explanation:
-    """`score` = `bias` + the sum of `whole` + the sum of the codewords' contributions; the last is `heat`'s sum too."""
+    """`score` = `bias` + the sum of `whole` + the codewords' contributions, and also `bias` + the sum of `heat`."""
 
     path: str | None
     image: Tensor  # (3, size, size) bytes, which boxes and heat refer to
@@ -38,7 +38,7 @@ class Explanation:
     bias: float
     whole: dict[str, float]  # by branch
     codewords: list[Codeword]  # the most in favour first
-    heat: Tensor  # (size, size): each patch's evidence, spread over its box
+    heat: Tensor  # (size, size): the evidence of each patch and cell, spread over its box
 
     def nameable(self) -> list[Codeword]:
         """The codewords that are objects or, in a model without any, all of them."""
@@ -50,9 +50,10 @@ def explain(
 ) -> Iterator[Explanation]:
     if label is not None and label not in model.classes:
         raise PatchNetError(f"The model has no class {label!r}; it has {some(model.classes, 20)}.")
+    cells = [_cells_of(tap) for tap in model.encoder.taps if tap.source.region == "whole"]
     for paths, images in batches(model, pictures, on_error):
         with torch.no_grad():
-            read = model.encoder.read(images)
+            read = model.encoder.read(images, [*model.encoder.taps, *cells])
         for index, path in enumerate(paths):
             one = {tap: bags[index : index + 1] for tap, bags in read.items()}
             yield explain_one(model, one, images[index].cpu(), label, path)
@@ -66,14 +67,20 @@ def explain_one(
     head, branches, side = model.head, model.encoder.branches, model.encoder.grid.image_size
     inputs = {name: branch.inputs(*(read[tap] for tap in branch.taps)) for name, branch in branches.items()}
     codes = {name: branch.aggregation(*inputs[name]) for name, branch in branches.items()}
-    scores = head(codes)[0]
+    outputs = head.outputs(codes)[0]
+    scores = head.calibrated(outputs)
     target = int(scores.argmax()) if label is None else model.classes.index(label)
+    # The score is a rising function of the class's lead over the mean class. Each term gets its share of that lead.
+    lead, against_mean = outputs[target] - outputs.mean(), torch.full_like(outputs, -1 / len(outputs))
+    against_mean[target] += 1
+    against_mean *= scores[target] / lead if lead else 1 / (head.knee * head.temperature)
     whole, heat = {}, torch.zeros(side, side)
     found: dict[tuple[str, bool, int], tuple[float, float, Box]] = {}
     for name, weight in head.by_branch().items():
-        branch, terms = branches[name], weight[:, target] * codes[name][0] / head.temperature
+        branch, terms = branches[name], (weight * against_mean).sum(1) * codes[name][0]
         if branch.settings.region == "whole":
-            whole[name] = float(terms.sum())
+            whole[name], evidence = float(terms.sum()), _by_cell(model, branch, read, terms).cpu()
+            heat += _spread(evidence, _boxes(branch, model.encoder.grid, len(evidence)), side)
             continue
         evidence = _by_patch(branch, inputs[name], terms).cpu()  # (N, K)
         boxes = _boxes(branch, model.encoder.grid, len(evidence))
@@ -85,7 +92,7 @@ def explain_one(
             found[key] = (before + total, max(peak, best), Box(box) if peak > best else best_box)
     codewords = [Codeword(name, named, total, box) for (name, named, _), (total, _, box) in found.items()]
     codewords.sort(key=lambda codeword: -codeword.contribution)
-    bias, score = float(head.bias[target] / head.temperature), float(scores[target])
+    bias, score = float((head.bias * against_mean).sum()), float(scores[target])
     return Explanation(
         path, image, ranked(model, scores.cpu(), 5), model.classes[target], score, bias, whole, codewords, heat
     )
@@ -104,6 +111,23 @@ def _by_patch(branch: BranchEncoder, inputs: tuple[Tensor, ...], terms: Tensor) 
         return (slope * inputs[1])[0].index_select(1, layer.selected)
     ratio = _ratio(terms, torch.stack([layer.encode(*chunk).sum(0) for chunk in chunks]).sum(0))
     return torch.cat([(layer.encode(*chunk) * ratio).sum((2, 3)) for chunk in chunks])
+
+
+def _by_cell(model: SceneModel, branch: BranchEncoder, read: dict[Tap, Tensor], terms: Tensor) -> Tensor:
+    """A class activation map: the cells share a whole-image term evenly, but for how each differs from their mean."""
+    tap = branch.taps[0]
+    if _cells_of(tap) not in read or branch.settings.descriptor != "features" or branch.projection is not None:
+        return terms.sum()[None]
+    network, cells = model.encoder.networks[tap.network], read[_cells_of(tap)][0]
+    if tap.source.block == network.last:
+        bins = network.backbone.bins
+        cells = network.backbone.embed_windows(cells[:, None, None].expand(-1, bins, bins, -1))
+    slopes = _ratio(terms, read[tap][0, 0].float())[-cells.shape[1] :]  # a class token, which has no cells, comes first
+    return (terms.sum() + ((cells - cells.mean(0)) * slopes).sum(1)) / len(cells)
+
+
+def _cells_of(tap: Tap) -> Tap:
+    return Tap(tap.network, tap.source._replace(region="cells", logits=False))
 
 
 def _ratio(terms: Tensor, raw: Tensor) -> Tensor:

@@ -40,6 +40,7 @@ class Backbone(nn.Module):
         self.model: Any = model
         self.origin = origin
         self.checkpointing = False
+        self.seen = torch.zeros(0, dtype=torch.long)  # digests of the files that `pretrain` trained it on
         image = trial_image(model, origin.resolution)
         self.register_buffer("mean", image.new_tensor(origin.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", image.new_tensor(origin.std).view(3, 1, 1), persistent=False)

@@ -31,6 +31,7 @@ def load_backbone(source: str | Path | nn.Module, pretrained: bool, weights: str
         content = checkpoint.load(name, "patch")
         backbone = rebuild_backbone(content["patchnet"]["origin"], None)
         checkpoint.restore(nn.ModuleDict({"backbone": backbone}), content["state_dict"])
+        backbone.seen = content["patchnet"]["seen"]
         return backbone
     return _from_timm(name, pretrained, weights, resolution)
 

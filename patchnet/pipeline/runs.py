@@ -120,7 +120,7 @@ def test(
     chosen.check(model)
     if getattr(datamodule, "classes", None) == []:
         datamodule.classes = list(model.classes)  # type: ignore[attr-defined]
-    trainers.prepare(datamodule, model.image_size)
+    trainers.prepare(datamodule, model)
     loader = loaders.one_loader(datamodule.test_dataloader())
     if loader is None:
         raise PatchNetError("There are no test images.")

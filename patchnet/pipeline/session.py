@@ -70,14 +70,14 @@ class Session:
         """Check the data, and only then claim the folder and start the log."""
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(self.plan.seed)  # a DataModule that draws its splits must draw the same ones again
-            self.trainers.prepare(self.datamodule, self.module.image_size)
+            self.trainers.prepare(self.datamodule, self.module)
         self.data = data = loaders.Splits.of(self.datamodule)
         self.train = self.everything = Split(data.train, "train")
         self.val = None if data.val is None else Split(data.val, "val")
         self.test = None if data.test is None else Split(data.test, "test")
         if data.val is not None and getattr(self.datamodule, "val_is_drawn", False):
             self.everything = Split(loaders.joined(data.train, data.val), "train")
-        self.digests = getattr(self.datamodule, "digests", [])
+        self.digests = loaders.digests(self.datamodule, "train", "val")
         self.folder.claim(
             digest(data.classes, self.digests, [loaders.size(x) for x in (data.train, data.val, data.test)])
         )
@@ -90,6 +90,7 @@ class Session:
                 )
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", PossibleUserWarning)  # advice on workers and on modules in eval mode
+                warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of torch
                 yield
             failed = False
         except PatchNetError:

@@ -33,6 +33,7 @@ def weak_supervision(session: Session, module: PatchClassifier, path: Path, **ch
     with session.timed("weak"):
         torch.manual_seed(session.plan.seed)  # of the new classifier
         module.set_classes(session.data.classes or module.classes)
+        module.note_files(session.datamodule)
         session.learn("weak", module, **changes)
         val, test = (
             None if x is None else module.scored(x.loader, session.runtime) for x in (session.val, session.test)
@@ -66,7 +67,7 @@ class SceneStages:
             self.model.reassemble()
         tunes = session.trainers.train
         self.holds_out = tunes or self.classifier.saw_labels(session.data.classes)
-        self.model.seen = torch.tensor(session.digests, dtype=torch.long)
+        self.model.seen = session.digests
         final = folder.path / checkpoint.MODEL_FILE
         self.closed_form(folder.progress / "closed_form.ckpt" if tunes else final, last=not tunes)
         self.probe()

@@ -14,6 +14,7 @@ from patchnet import ranks
 from patchnet.callbacks.baselines import QUIET
 from patchnet.callbacks.resumable import AtomicIO
 from patchnet.errors import PatchNetError, first_line
+from patchnet.tasks.base import Task
 from patchnet.tasks.features import Runtime
 
 DEFAULTS: dict[str, Any] = {"num_sanity_val_steps": 0, "log_every_n_steps": 10, **QUIET}
@@ -61,12 +62,12 @@ class Trainers:
         except (MisconfigurationException, ValueError, TypeError) as error:
             raise PatchNetError(f"Bad trainer setting: {first_line(error)}") from error
 
-    def prepare(self, datamodule: LightningDataModule, image_size: int) -> None:
+    def prepare(self, datamodule: LightningDataModule, module: Task) -> None:
         """Set the data up, as a Trainer would."""
         if not isinstance(datamodule, LightningDataModule):
             raise PatchNetError("The data must be a LightningDataModule, such as DensePatchDataModule('photos').")
-        if getattr(datamodule, "image_size", 0) is None:
-            datamodule.image_size = image_size  # type: ignore[attr-defined]
+        if hasattr(datamodule, "file_digests"):  # ours ask the model for its image size
+            datamodule.module = module  # type: ignore[attr-defined]
         if self.first.local_rank == 0:
             datamodule.prepare_data()
         ranks.gather(None)  # the others wait for it

@@ -12,6 +12,7 @@ from PIL import Image
 
 from patchnet import files
 from patchnet.errors import PatchNetError
+from patchnet.grid import resize
 from patchnet.inference.explanation import Explanation
 from patchnet.report.pages import in_context, render
 
@@ -38,8 +39,10 @@ def write_explanations(explanations: Iterable[Explanation], folder: Path) -> boo
 
 
 def heat_map(explanation: Explanation) -> Image.Image:
-    """The photograph in grey, red where it speaks for the class and blue where against."""
-    strength = explanation.heat / explanation.heat.abs().max().clamp_min(1e-30)
+    """The photograph in grey: red where it speaks for the class more than its median place does, and blue where less."""
+    smooth = resize(resize(explanation.heat, 16), len(explanation.heat))
+    smooth = smooth - smooth.median()
+    strength = smooth / smooth.abs().max().clamp_min(1e-30)
     colours = torch.where(strength[..., None] > 0, torch.tensor(RED), torch.tensor(BLUE))
     grey = 60 + 0.75 * explanation.image.float().mean(0)[..., None].expand_as(colours)
     return Image.fromarray(torch.lerp(grey, colours, 0.7 * strength[..., None].square()).byte().numpy())

@@ -39,4 +39,4 @@ class Bank:
             residual = self.coefficients[own] / self.inverse.diagonal()[own, None]
             influence = (similarity * self.inverse[own]).sum(1) + self.shares[own]
             scores = product(similarity, self.coefficients) + self.intercept - influence[:, None] * residual
-            return scores / self.head.temperature
+            return self.head.calibrated(scores)

@@ -42,6 +42,11 @@ class Task(LightningModule):
         """The side that images are best decoded at."""
         raise NotImplementedError
 
+    @property
+    def trained_on(self) -> Tensor:
+        """Digests of the files that its backbones have trained on, which a drawn split should not hold out."""
+        raise NotImplementedError
+
     def header(self) -> dict[str, Any]:
         raise NotImplementedError
 

@@ -13,7 +13,7 @@ from patchnet.settings import Finetune, Head
 from patchnet.tasks.bank import Bank
 from patchnet.tasks.closed_form import Coder, share
 from patchnet.tasks.features import Split
-from patchnet.tasks.head_fit import calibrate, fit_head
+from patchnet.tasks.head_fit import calibrate_on, fit_head
 from patchnet.tasks.metrics import Figures
 
 PATCH_HEAD_RATE = 1e-2
@@ -117,10 +117,10 @@ class EndToEnd(nn.Module):
             val = None if self.val_split is None else self.coder.codes(self.val_split)
             scored = fit_head(head, self.head_settings, train, val, refit=True)
             share(head)
+        elif self.val_split is not None and self.settings.head:
+            scored = calibrate_on(head, self.coder.codes(self.val_split))
         elif self.val_split is not None:
             scored = self.coder.scores(self.val_split, head)[0]
-            if self.settings.head:
-                scored = calibrate(head, scored)
         self.bank = Bank(head, train)
         if scored is None:
             return None

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot
 
 from patchnet import ranks
-from patchnet.fitting.calibration import fit_temperature
+from patchnet.fitting.calibration import fit_temperature, knee_of, link
 from patchnet.fitting.linear import LinearSolver
 from patchnet.fitting.pca import Reduce, sketch_scatter
 from patchnet.fitting.ridge import choose_gains, gram_matrix, solve_dual
@@ -63,23 +63,24 @@ def fit_head(
     head.gains.copy_(torch.tensor(gains))
     if val is None and refit:
         return None
-    head.temperature.fill_(1)
     if val is not None:
-        return calibrate(head, score(head, val))
-    return calibrate(head, Scored(solution.unseen.float().cpu(), train.split.labels[solution.rows]))
-
-
-def calibrate(head: LinearHead, unseen: Scored) -> Scored:
-    """Set the temperature from the head's scores of images that it never saw, and give those scores anew."""
-    factor = fit_temperature(unseen.scores * float(head.temperature), unseen.labels) / float(head.temperature)
-    head.temperature.mul_(factor)
-    return Scored(unseen.scores / factor, unseen.labels)
+        return calibrate_on(head, val)
+    return _calibrate(head, solution.unseen.float().cpu(), train.split.labels[solution.rows])
 
 
 @torch.no_grad()
-def score(head: LinearHead, codes: Codes) -> Scored:
-    scores = [torch.zeros(0, len(head.bias)), *(head(block).cpu() for block in codes.blocks(head.widths))]
-    return Scored(codes.split.in_order(torch.cat(scores)), codes.split.labels)
+def calibrate_on(head: LinearHead, val: Codes) -> Scored:
+    """Set the head's calibration from images that it never saw, and give their scores."""
+    outputs = [torch.zeros(0, len(head.bias)), *(head.outputs(block).cpu() for block in val.blocks(head.widths))]
+    return _calibrate(head, val.split.in_order(torch.cat(outputs)), val.split.labels)
+
+
+def _calibrate(head: LinearHead, outputs: Tensor, labels: Tensor) -> Scored:
+    knee = knee_of(outputs)
+    temperature = fit_temperature(link(outputs, knee), labels)
+    head.knee.copy_(knee)
+    head.temperature.fill_(temperature)
+    return Scored(link(outputs, knee) / temperature, labels)
 
 
 class _Grams:

@@ -85,6 +85,11 @@ def class_names(datamodule: object, loader: Loader) -> list[str] | None:
     return None if names is None else [str(name) for name in names]
 
 
+def digests(datamodule: object, *splits: str) -> Tensor:
+    """Of these splits' files, if the DataModule knows them."""
+    return torch.tensor(getattr(datamodule, "file_digests", lambda *_: [])(*splits), dtype=torch.long)
+
+
 def indices(loader: Loader) -> list[int] | None:
     """Each item that the loader can draw, once. None for a stream, or for a dataset that batches itself."""
     dataset = loader.dataset

@@ -69,6 +69,7 @@ class PatchClassifier(Task):
             backbone, schedule=described["schedule"], patches=described["patches"], classes=backbone.origin.classes
         )
         checkpoint.restore(model, content["state_dict"])
+        backbone.seen = described["seen"]
         return model.to(map_location or "cpu").eval()
 
     @property
@@ -79,23 +80,33 @@ class PatchClassifier(Task):
     def image_size(self) -> int:
         return self.patches.image_size
 
+    @property
+    def trained_on(self) -> Tensor:
+        return self.backbone.seen
+
     def settings(self) -> dict[str, Any]:
         architecture = self.backbone.origin.architecture
         return {"backbone": architecture, "schedule": plain(self.schedule), "patches": plain(self.patches)}
 
     def header(self) -> dict[str, Any]:
-        return checkpoint.header("patch", {"origin": describe(self.backbone), **self.settings()})
+        return checkpoint.header(
+            "patch", {"origin": describe(self.backbone), "seen": self.backbone.seen, **self.settings()}
+        )
 
     def set_classes(self, classes: list[str]) -> None:
         if classes and self.backbone.origin.classes != classes:
             self.backbone.replace_classifier(classes)
         self._classes = classes
 
+    def note_files(self, datamodule: object) -> None:
+        self.backbone.seen = torch.cat([self.backbone.seen, loaders.digests(datamodule, "train")]).unique()
+
     def setup(self, stage: str) -> None:
         if stage == "fit":
             if not self.classes:
                 splits = loaders.Splits.of_trainer(self)
                 self.set_classes(splits.classes or _numbered_classes(splits.train))
+            self.note_files(getattr(self.trainer, "datamodule", None))
             self.train().requires_grad_(True)
 
     def forward(self, images: Tensor) -> Tensor:

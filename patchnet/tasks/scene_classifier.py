@@ -105,6 +105,10 @@ class SceneClassifier(Task):
     def image_size(self) -> int:
         return self.model.encoder.grid.image_size
 
+    @property
+    def trained_on(self) -> Tensor:
+        return torch.cat([network.backbone.seen for network in self.model.encoder.networks.values()])
+
     def settings(self) -> dict[str, Any]:
         """Its arguments as plain data, with all defaults spelled out."""
         described = {key: self.model.description()[key] for key in ("networks", "branches", "grid")}
@@ -238,7 +242,7 @@ class SceneClassifier(Task):
         coder.features.extract(train, val)
         if not self.classes:
             self.fit_closed_form(coder, train, val, classes)
-            self.model.seen = torch.tensor(getattr(self.trainer.datamodule, "digests", []), dtype=torch.long)  # type: ignore[attr-defined]
+            self.model.seen = loaders.digests(getattr(self.trainer, "datamodule", None), "train", "val")
         self.history = []
         self.training_state = EndToEnd(self.model, self.finetune, self.head_settings, coder, train, val)
 

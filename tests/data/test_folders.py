@@ -1,6 +1,7 @@
 import shutil
 import unicodedata
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -118,3 +119,9 @@ def test_random_patches_are_cut_after_the_transfer(scenes):
     patches, labels = data.on_after_batch_transfer(next(iter(data.train_dataloader())))
     assert patches.shape == (4, 2, 3, 32, 32) and labels.shape == (4,)
     assert 0 <= patches.min() < patches.max() <= 1.001
+
+
+def test_images_that_a_backbone_has_trained_on_are_not_held_out(scenes):
+    earlier, later = DensePatchDataModule(scenes, seed=1), DensePatchDataModule(scenes)
+    later.module = SimpleNamespace(trained_on=earlier.file_digests("train"))
+    assert paths(later)["train"] == paths(earlier)["train"]

@@ -65,7 +65,7 @@ def test_contributions_add_up_to_the_score(tmp_path):
     assert found.bias + sum(found.whole.values()) + codewords == pytest.approx(
         float(model(image[None])[0, 2]), abs=1e-3
     )
-    assert float(found.heat.sum()) == pytest.approx(codewords, abs=1e-2)
+    assert float(found.heat.sum()) == pytest.approx(found.score - found.bias, abs=1e-2)
 
 
 def test_the_evidence_falls_on_the_objects(demo):

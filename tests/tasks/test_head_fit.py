@@ -41,7 +41,7 @@ def test_ridge_agrees_with_scikit_learn_under_both_solvers(tmp_path, monkeypatch
     x = signal(500)
     head, _, _ = fitted(tmp_path, Head(), only=x)
     expected = Ridge(1 / float(head.gains)).fit(x.double(), one_hot(LABELS)).predict(x.double())
-    assert error(head({"only": x}) * head.temperature, torch.from_numpy(expected)) < 0.01
+    assert error(head.outputs({"only": x}), torch.from_numpy(expected)) < 0.01
 
 
 @pytest.mark.parametrize("width", [20, 500])
@@ -49,7 +49,7 @@ def test_svm_agrees_with_scikit_learn(tmp_path, width):
     x, fresh = signal(width), signal(width)
     head, _, _ = fitted(tmp_path, Head("svm", cost=2.0), only=x)
     expected = LinearSVC(C=2.0, tol=1e-8, max_iter=100_000).fit(x.double(), LABELS).decision_function(fresh.double())
-    assert error(head({"only": fresh}) * head.temperature, torch.from_numpy(expected)) < 0.01
+    assert error(head.outputs({"only": fresh}), torch.from_numpy(expected)) < 0.01
 
 
 def test_a_branch_of_noise_gets_little_weight(tmp_path):
@@ -72,3 +72,9 @@ def test_intervals():
     assert wilson_interval(0.9, 100) == pytest.approx([0.8256, 0.9448], abs=1e-4)
     paired = paired_difference(torch.arange(100) < 90, torch.arange(100) < 80)
     assert paired["difference"] == 0.1 and 0.03 < paired["difference_interval"][0] < 0.05
+
+
+def test_probabilities_over_many_classes_are_calibrated():
+    truth = (torch.randn(6000, 100) * torch.linspace(1, 8, 6000)[:, None]).softmax(1)
+    labels, outputs = torch.multinomial(truth, 1)[:, 0], 0.4 * truth + 0.01 * torch.randn_like(truth)
+    assert head_fit._calibrate(LinearHead({"only": 1}, 100), outputs, labels).figures()["calibration_error"] < 0.05
