@@ -145,9 +145,10 @@ def _parse(command: str, argv: list[str], extend: Any, recipe: str | None, descr
         else "[--config NAME_OR_FILE] [--data.root DIR] [--out RUN] [--resume]"
     )
     usage = f"patchnet {command} {start} [FLAG VALUE]..."
-    line = CommandLine(command, argv, extend, recipe, usage=usage, description=description, epilog=EPILOG)
-    if line.settings.pop("print_config", False):
-        print(yaml.safe_dump(line.settings, sort_keys=False), end="")
+    flags = [word for word in argv if word != "--print_config"]  # jsonargparse would take it for its own
+    line = CommandLine(command, flags, extend, recipe, usage=usage, description=description, epilog=EPILOG)
+    if flags != argv:
+        print(yaml.safe_dump(_recorded(line), sort_keys=False), end="")
         sys.exit(0)
     return line
 
@@ -174,18 +175,20 @@ def _baseline_flags(parser: Parser) -> None:
     )
 
 
+def _recorded(line: CommandLine) -> dict[str, Any]:
+    of_this_call = ("config", "out", "resume", "all_partitions", "print_config")
+    return {key: value for key, value in line.settings.items() if key not in of_this_call}
+
+
 def _options(line: CommandLine, data: dict[str, Any]) -> dict[str, Any]:
     settings = line.settings
-    recorded = {
-        key: value for key, value in settings.items() if key not in ("config", "out", "resume", "all_partitions")
-    }
     return {
         "resume": settings["resume"],
         "trainer": line.trainer_options,
         "baselines": Baselines(**settings["baselines"]),
         "wandb": settings["wandb"],
         "save_minutes": settings["save_minutes"],
-        "config": {"name": line.name, **recorded, "data": data},
+        "config": {"name": line.name, **_recorded(line), "data": data},
     }
 
 

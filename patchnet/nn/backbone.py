@@ -80,7 +80,7 @@ class Backbone(nn.Module):
         self._positioned = positioned
         self._outputs = [tuple(output.shape) for output in outputs or [features]]
         self.depth = len(self._outputs)
-        ratio = image.shape[-1] / self.as_map(features).shape[-1]
+        ratio = image.shape[-1] / self.as_map(features).shape[2]
         self.stride = round(ratio) if self.tokens else 2 ** round(math.log2(ratio))
 
     def block_width(self, block: int) -> int:

@@ -146,3 +146,10 @@ def test_the_first_help_imports_no_torch():
         [sys.executable, "-X", "importtime", "-m", "patchnet", "--help"], capture_output=True, text=True
     )
     assert "predict" in done.stdout and " torch\n" not in done.stderr
+
+
+def test_print_config_gives_a_recipe(command, capsys):
+    with pytest.raises(SystemExit):
+        command("fit", "--config", "fast", "--model.finetune.head", "1e-3", "--print_config")
+    model = yaml.safe_load(capsys.readouterr().out)["model"]
+    assert model["finetune"]["head"] == 0.001 and list(model["branches"]) == ["whole", "vsad", "vsad-middle"]

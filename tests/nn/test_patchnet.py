@@ -98,3 +98,9 @@ def test_the_whole_model_runs_on_the_meta_device():
     scores = model.to("meta")(torch.zeros(2, 3, 80, 70, device="meta"))
     scores.sum().backward()
     assert scores.shape == (2, 2) and model.encoder.branches["vsad"].projection.directions.grad.is_meta
+
+
+@pytest.mark.parametrize(("name", "stride", "side"), [("resnet18", 32, 160), ("vit_small_patch14_dinov2", 14, 154)])
+def test_a_pass_has_a_whole_number_of_cells(name, stride, side):
+    network = PatchNet(name, pretrained=False, patch_resolution=112)
+    assert (network.backbone.stride, network.view(PatchGrid(), 192).resolution) == (stride, side)
