@@ -70,7 +70,7 @@ def finetune(data, runtime):
             (Path(folder) / "train" / path.parent.name).mkdir(parents=True, exist_ok=True)
             (Path(folder) / "train" / path.parent.name / path.name).symlink_to(path.resolve())
         (Path(folder) / "test").symlink_to(data.root.resolve() / "test")
-        seconds = min(150, max(25, len(paths) / 20))
+        seconds = min(60, max(15, len(paths) / 30))
         return peers.finetune(Path(folder), seconds, min(224, max(first.size)), runtime.autocast)[0]
 
 

@@ -1,6 +1,6 @@
 """The semantic FV paper's table, built by us and with scikit-learn and scikit-image, from the same cached features.
 
-    python -m benchmarks.baselines DATA [IMAGES_A_CLASS]
+    python -m benchmarks.baselines DATA [IMAGES_A_CLASS [PRECISION]]
 
 Both sides fit PCA and mixtures to as many patches, and stop EM by the same rule. The libraries have no Dirichlet
 mixture, so their table is one row shorter.
@@ -24,8 +24,9 @@ from datamodules import DensePatchDataModule
 from patchnet import SceneClassifier
 from patchnet.callbacks import Baselines
 from patchnet.fitting.gaussian import TOLERANCE
+from patchnet.pipeline.trainers import Trainers
 from patchnet.tasks.closed_form import SAMPLE_PATCHES
-from patchnet.tasks.features import Features, Runtime, Split
+from patchnet.tasks.features import Features, Split
 
 
 def with_libraries(settings, train, labels, test):
@@ -57,18 +58,19 @@ def with_libraries(settings, train, labels, test):
     return LinearSVC(C=1).fit(known, labels).predict(unknown)
 
 
-def main(root, per_class=40):
+def main(root, per_class=40, precision="32"):
     warnings.simplefilter("ignore")
     model, baselines = SceneClassifier.from_recipe("semantic-fv"), Baselines("semantic-fv-table")
+    runtime = Trainers({"accelerator": "cpu", "precision": precision}).runtime
     counts = {"per_class": int(per_class), "test_per_class": 100}
     data = DensePatchDataModule(root, **counts, val_fraction=0, check=False, image_size=model.image_size)
     train, test = Split(data.train_dataloader(), "train"), Split(data.test_dataloader(), "test")
     comparison = baselines.comparison(model)
     encoder, members = comparison.encoder(baselines.names)
-    features = Features(encoder, model.cache, Runtime())
+    features = Features(encoder, model.cache, runtime)
     features.extract(train, test)
     start = time.perf_counter()
-    ours = comparison.run(baselines.names, Runtime(), train, test, len(data.classes))
+    ours = comparison.run(baselines.names, runtime, train, test, len(data.classes))
     our_seconds, their_seconds = time.perf_counter() - start, 0.0
     print(machine())
     header("", "ours, %", "libraries, %", "ours, s", "libraries, s")

@@ -56,15 +56,15 @@ def main(root, recipe="default"):
         row("of which the report", "", metrics(out / "again")["seconds"]["report"], "")
         command("pretrain", used("net"), "pretrain", "--out", out / "net", *few)
         command("test", metrics(out / "run")["images"], "test", out / "run", *few)
-        for count in (1, 200):
+        for count in (1, 100):
             command("predict", count, "predict", out / "run", *images[:count])
             command("embed", count, "embed", out / "run", *images[:count], "--out", out / "codes.npz")
             command("explain", count, "explain", out / "run", *images[:count], "--out", out / "why")
         command("export", "", "export", out / "run", "--out", out / "model.onnx")
         model = SceneClassifier.load_from_checkpoint(out / "run")
         row("Python: predict", 1, backbone_share(model, images[:1])[0], "")
-        seconds, share = backbone_share(model, images[:200])
-        row(f"Python: predict, {share:.0%} of it in the backbones", 200, seconds, "")
+        seconds, share = backbone_share(model, images[:100])
+        row(f"Python: predict, {share:.0%} of it in the backbones", 100, seconds, "")
 
 
 if __name__ == "__main__":

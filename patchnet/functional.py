@@ -256,5 +256,6 @@ def _signed_root(values: Tensor) -> Tensor:
     root = values.detach().abs().sqrt() * values.detach().sign()
     if not values.requires_grad:
         return root
-    slope = 0.5 / root.abs().clamp_min(math.sqrt(ROOT_KNEE))
+    # As for abs(), the slope at an exact zero is zero: an unused codeword's gradient would overflow float16.
+    slope = 0.5 * root.sign().abs() / root.abs().clamp_min(math.sqrt(ROOT_KNEE))
     return root + slope * (values - values.detach())

@@ -13,7 +13,7 @@ USUAL_GAIN = 3.0
 MOST_GAIN = 300.0  # keeps K + I well enough conditioned for float32
 REACH = 6.0  # the search moves a log gain by less than this
 PRIOR = 1.0  # the prior precision of a log gain, so that few images cannot pull it far
-REFIT_PRIOR = 8.0  # about a `start`, which many more images have chosen than a validation split holds
+HELD_PRIOR = 8.0  # that of the branches' differences on a validation split, whose few images would overfit them
 EVALUATIONS = 12
 
 
@@ -106,7 +106,8 @@ def choose_gains(grams: list[Tensor], targets: Tensor, held: int = 0, start: lis
         value = len(labels) * smoothed_loss(scores / fit_temperature(scores, labels), labels)
         slope = torch.autograd.grad(value, joined)[0].to(grams[0].dtype)
         slopes = torch.stack([(slope * gram).sum() for gram in grams]).to(scales)
-        prior = 0.5 * (PRIOR if start is None else REFIT_PRIOR) * free.square().sum()
+        differences = (HELD_PRIOR - PRIOR) * (free - free.mean()).square().sum() if held else 0
+        prior = 0.5 * (PRIOR * free.square().sum() + differences)
         free.grad = torch.autograd.grad((slopes * trial).sum() + prior, free)[0]
         return (value + prior).detach()
 

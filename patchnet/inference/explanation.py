@@ -87,9 +87,10 @@ def explain_one(
         heat += _spread(evidence.sum(1), boxes, side)
         totals = terms.view(evidence.shape[1], -1).sum(1).cpu()
         peaks, places = (evidence * totals.sign()).max(0)
-        for key, total, peak, box in zip(_names(model, name), totals.tolist(), peaks.tolist(), boxes[places].tolist()):
+        strongest: list[Box] = [tuple(box) for box in boxes[places].tolist()]
+        for key, total, peak, box in zip(_names(model, name), totals.tolist(), peaks.tolist(), strongest):
             before, best, best_box = found.get(key, (0.0, -1.0, box))
-            found[key] = (before + total, max(peak, best), Box(box) if peak > best else best_box)
+            found[key] = (before + total, max(peak, best), box if peak > best else best_box)
     codewords = [Codeword(name, named, total, box) for (name, named, _), (total, _, box) in found.items()]
     codewords.sort(key=lambda codeword: -codeword.contribution)
     bias, score = float((head.bias * against_mean).sum()), float(scores[target])

@@ -37,14 +37,16 @@ def mixture_moments(
         # A CPU gets (B, K, N), which the second product reads without a copy; a GPU's softmax likes (B, N, K).
         axis = 1 if x.is_cpu else 2
         joint = product(weights.expand(x.shape[0], -1, -1), scored.mT) if x.is_cpu else product(scored, weights.mT)
-        posteriors = joint.softmax(axis)
+        peaks = joint.amax(axis) if likelihood else joint
+        in_place = x.is_cpu and not (joint.requires_grad or torch.compiler.is_compiling())
+        posteriors = torch.softmax(joint, axis, out=joint) if in_place else joint.softmax(axis)
         if x.is_cpu:
-            posteriors = torch.nn.functional.threshold(posteriors, NEGLIGIBLE, 0.0, not posteriors.requires_grad)
+            posteriors = torch.nn.functional.threshold(posteriors, NEGLIGIBLE, 0.0, in_place)
         sums = product(posteriors.movedim(axis, 1), powers[..., :summed])  # a masked patch's powers are all zero
         if not likelihood:
             return [sums]
         # The log-sum-exp, read off the largest posterior instead of paying for a second round of exponentials.
-        evidence = joint.amax(axis) - posteriors.amax(axis).log()
+        evidence = peaks - posteriors.amax(axis).log()
         return [sums, _masked(evidence[..., None], keep).sum((1, 2))]
 
     sums, *rest = _in_blocks(block, len(weights), descriptors, mask)

@@ -71,7 +71,7 @@ def text(metrics: Mapping[str, Any]) -> str:
 def over_partitions(runs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """The mean of each accuracy over several runs, with its standard deviation beside it."""
 
-    def spread(figures: list[Mapping[str, Any]]) -> dict[str, float]:
+    def spread(figures: Sequence[Mapping[str, Any]]) -> dict[str, float]:
         values = {key: [one[key] for one in figures] for key in ACCURACIES}
         deviations = {f"{key}_deviation": statistics.stdev(found) for key, found in values.items()}
         return {key: statistics.mean(found) for key, found in values.items()} | deviations

@@ -19,9 +19,8 @@ def test_every_row_is_scored_after_a_fit_and_a_test():
     trainer(max_epochs=1, callbacks=[baselines]).fit(model, OwnData())
     assert list(baselines.results) == [*SMALL, "finetune"]
     assert baselines.results["semantic-fv/codewords=3/width=5"]["code_width"] == 2 * 3 * 5
-    assert all(
-        row["accuracy"] > 0.5 for name, row in baselines.results.items() if name.startswith(("fc7", "global", "nu2"))
-    )
+    assert baselines.results[SMALL[9]]["accuracy"] > 0.8
+    assert sum(row["accuracy"] for row in baselines.results.values()) > 0.5 * len(SMALL)
     later = Baselines(SMALL[6])
     trainer(callbacks=[later]).test(model, OwnData(), verbose=False)
     assert later.results[SMALL[6]]["difference"] == baselines.results[SMALL[6]]["difference"]

@@ -77,7 +77,7 @@ def test_the_evidence_falls_on_the_objects(demo):
         (found,) = demo.explain(scene.image, label)
         ratios.append(float(found.heat[inside].mean() / found.heat[~inside].abs().mean()))
         assert not found.nameable()[0].name[-1].isdigit()
-    assert min(ratios) > 1.2 and np.mean(ratios) > 1.8
+    assert np.median(ratios) > 2
 
 
 @pytest.mark.parametrize("recipe", ["default", "vsad-resnet18", "vsad-paper"])

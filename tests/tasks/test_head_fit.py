@@ -4,6 +4,7 @@ from sklearn.linear_model import Ridge
 from sklearn.svm import LinearSVC
 from torch.nn.functional import normalize, one_hot
 
+from patchnet.fitting.calibration import fit_temperature
 from patchnet.fitting.ridge import solve_dual
 from patchnet.nn.head import LinearHead
 from patchnet.settings import Head
@@ -11,7 +12,7 @@ from patchnet.tasks import head_fit
 from patchnet.tasks.bank import Bank
 from patchnet.tasks.codes import Codes
 from patchnet.tasks.features import Split
-from patchnet.tasks.metrics import paired_difference, wilson_interval
+from patchnet.tasks.metrics import Scored, paired_difference, wilson_interval
 from tests.oracles import error
 
 LABELS = torch.arange(150) % 4
@@ -74,7 +75,9 @@ def test_intervals():
     assert paired["difference"] == 0.1 and 0.03 < paired["difference_interval"][0] < 0.05
 
 
-def test_probabilities_over_many_classes_are_calibrated():
+def test_the_link_calibrates_many_classes_better_than_a_temperature_alone():
     truth = (torch.randn(6000, 100) * torch.linspace(1, 8, 6000)[:, None]).softmax(1)
     labels, outputs = torch.multinomial(truth, 1)[:, 0], 0.4 * truth + 0.01 * torch.randn_like(truth)
-    assert head_fit._calibrate(LinearHead({"only": 1}, 100), outputs, labels).figures()["calibration_error"] < 0.05
+    ours = head_fit._calibrate(LinearHead({"only": 1}, 100), outputs, labels).figures()
+    bare = Scored(outputs / fit_temperature(outputs, labels), labels).figures()
+    assert ours["calibration_error"] < 0.6 * bare["calibration_error"] and ours["loss"] < bare["loss"]
