@@ -136,7 +136,7 @@ def main():
         e_step()
         models(folder)
         training.steps(DEVICE, 64 if CUDA else 2, 30 if CUDA else 3, folder)
-    print(f"\nFailed: {failures}" if failures else "\nAll checks passed.")
+    print(f"\nFailed: {sorted(set(failures))}" if failures else "\nAll checks passed.")
     return bool(failures)
 
 

@@ -126,3 +126,13 @@ def test_wrong_shapes_are_named():
         functional.vsad(x[0], p[0], *book)
     with pytest.raises(PatchNetError, match="mask"):
         functional.fisher_vector(x, *book, mask=torch.ones(3))
+
+
+@pytest.mark.parametrize("name", ["vsad", "fisher", "vlad", "soft-vlad"])
+def test_a_backward_pass_under_autocast_stays_float32(name):
+    x, *rest = problem()
+    gradients = []
+    for half in (True, False):
+        with torch.autocast("cpu", torch.bfloat16, enabled=half):
+            gradients += torch.autograd.grad(ENCODINGS[name][0](x.requires_grad_(), *rest).square().sum(), x)
+    assert torch.equal(*gradients)

@@ -31,8 +31,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     if torch.compiler.is_compiling():
         # A graph cannot read the setting, so it calls the operation that reads it at run time.
         return _guarded_product(left, right) if left.is_cuda else left @ right
-    if not _is_reduced(left.device) and not onednn.suits(left, right):
-        return left @ right
+    # Autograd's own backward would follow whatever autocast is on when it runs.
     needs_gradient = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
     return _guarded_product(left, right) if needs_gradient else _product(left, right)
 

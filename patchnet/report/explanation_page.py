@@ -39,7 +39,7 @@ def write_explanations(explanations: Iterable[Explanation], folder: Path) -> boo
 
 
 def heat_map(explanation: Explanation) -> Image.Image:
-    """The photograph in grey: red where it speaks for the class more than its median place does, and blue where less."""
+    """The photograph in grey: red where it speaks for the class more than its median place, and blue where less."""
     smooth = resize(resize(explanation.heat, 16), len(explanation.heat))
     smooth = smooth - smooth.median()
     strength = smooth / smooth.abs().max().clamp_min(1e-30)
