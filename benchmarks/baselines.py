@@ -62,7 +62,7 @@ def main(root, per_class=40, precision="32"):
     warnings.simplefilter("ignore")
     model, baselines = SceneClassifier.from_recipe("semantic-fv"), Baselines("semantic-fv-table")
     runtime = Trainers({"accelerator": "cpu", "precision": precision}).runtime
-    counts = {"per_class": int(per_class), "test_per_class": 100}
+    counts = {"per_class": int(per_class), "test_per_class": 60}
     data = DensePatchDataModule(root, **counts, val_fraction=0, check=False, image_size=model.image_size)
     train, test = Split(data.train_dataloader(), "train"), Split(data.test_dataloader(), "test")
     comparison = baselines.comparison(model)

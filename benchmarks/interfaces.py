@@ -48,8 +48,8 @@ def main(root, recipe="default"):
         def used(folder):
             return lambda: 2 * metrics(out / folder)["images"]
 
-        command("--help", "", "--help")
-        command("fit --help", "", "fit", "--help")
+        for words in (["--help"], ["fit", "--help"]):  # their peak would be this process's, which a child inherits
+            row(" ".join(words), "", run(*words)[0], "")
         command("fit, the demo", 180, "fit", "--config", recipe, "--out", out / "demo")
         command("fit", used("run"), "fit", "--config", recipe, "--out", out / "run", *few)
         command("fit again, from the cache", used("again"), "fit", "--config", recipe, "--out", out / "again", *few)
