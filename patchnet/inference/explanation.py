@@ -16,6 +16,7 @@ from patchnet.nn.model import SceneModel
 from patchnet.nn.vsad import VSAD
 
 BLOCK = 1 << 23  # elements of per-patch codes held at a time
+DAMPING = 0.5  # an entry counts as nearly cancelled below this share of its codeword's mean magnitude
 Box = tuple[int, int, int, int]
 
 
@@ -108,10 +109,20 @@ def _by_patch(branch: BranchEncoder, inputs: tuple[Tensor, ...], terms: Tensor) 
         with torch.enable_grad():
             probabilities = inputs[1].detach().requires_grad_()
             raw = layer.encode(inputs[0], probabilities)
-            (slope,) = torch.autograd.grad(raw, probabilities, _ratio(terms, raw.detach()))
-        return (slope * inputs[1])[0].index_select(1, layer.selected)
-    ratio = _ratio(terms, torch.stack([layer.encode(*chunk).sum(0) for chunk in chunks]).sum(0))
-    return torch.cat([(layer.encode(*chunk) * ratio).sum((2, 3)) for chunk in chunks])
+            (slope,) = torch.autograd.grad(raw, probabilities, _damped_ratio(terms, raw.detach()))
+        shares = (slope * inputs[1])[0].index_select(1, layer.selected)
+    else:
+        ratio = _damped_ratio(terms, torch.stack([layer.encode(*chunk).sum(0) for chunk in chunks]).sum(0))
+        shares = torch.cat([(layer.encode(*chunk) * ratio).sum((2, 3)) for chunk in chunks])
+    # What the damping held back goes to the codeword's patches by their weight in it.
+    weights = shares.abs() + 1e-30
+    return shares + (terms.view(layer.codewords, -1).sum(1) - shares.sum(0)) * (weights / weights.sum(0))
+
+
+def _damped_ratio(terms: Tensor, raw: Tensor) -> Tensor:
+    """terms / raw, except where patches nearly cancel in an entry, which would give them huge opposite shares."""
+    floor = DAMPING * raw.abs().mean((-2, -1), keepdim=True)
+    return _ratio(terms, raw) * (raw.abs() / floor.clamp_min(1e-30)).clamp_max(1)
 
 
 def _by_cell(model: SceneModel, branch: BranchEncoder, read: dict[Tap, Tensor], terms: Tensor) -> Tensor:
@@ -138,8 +149,8 @@ def _ratio(terms: Tensor, raw: Tensor) -> Tensor:
 def _boxes(branch: BranchEncoder, grid: PatchGrid, patches: int) -> Tensor:
     if branch.settings.sizes is not None:
         return PatchGrid(grid.image_size, branch.settings.sizes, grid.positions, grid.mirror).boxes
-    cells = round(patches**0.5)
-    return PatchGrid(grid.image_size, (-(-grid.image_size // cells),), cells, False).boxes
+    edges = torch.linspace(0, grid.image_size, round(patches**0.5) + 1).round().long()
+    return torch.cat([torch.cartesian_prod(ends, ends).flip(1) for ends in (edges[:-1], edges[1:])], dim=1)
 
 
 def _spread(values: Tensor, boxes: Tensor, side: int) -> Tensor:

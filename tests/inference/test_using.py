@@ -1,4 +1,5 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -8,8 +9,9 @@ from PIL import Image
 
 from datamodules import DensePatchDataModule
 from datamodules.scenes import CLASSES, draw_scene, write_scenes
-from patchnet import SceneClassifier, fit
+from patchnet import FisherVector, SceneClassifier, fit
 from patchnet.inference import prediction
+from patchnet.inference.explanation import _by_patch
 from tests.tiny import CPU, OwnData, classifier
 
 OTHERS = {name: {"encoding": name, "codewords": 3, "width": 4} for name in ("fisher", "vlad", "soft-vlad")}
@@ -93,3 +95,14 @@ def test_onnxruntime_agrees_at_any_batch_size(tiny_backbones, recipe, tmp_path):
         np.testing.assert_allclose(
             session.run(None, {"images": images.numpy()})[0], model(images).softmax(1), atol=1e-3
         )
+
+
+def test_patches_that_cancel_in_one_entry_get_no_huge_shares():
+    branch = SimpleNamespace(aggregation=FisherVector(8, 1, order=1))
+    descriptors = torch.randn(1, 20, 8, generator=torch.Generator().manual_seed(0))
+    descriptors[..., 0] += branch.aggregation.codebook.means[0, 0].detach() - descriptors[..., 0].mean() + 1e-6
+    with torch.no_grad():
+        terms = branch.aggregation(descriptors)[0].abs()
+        shares = _by_patch(branch, (descriptors,), terms)
+    assert float(shares.sum()) == pytest.approx(float(terms.sum()), abs=1e-4)
+    assert shares.abs().max() < terms.sum()
