@@ -63,15 +63,14 @@ def rates():
     return found
 
 
-def plot(found, results, path):
+def plot(found, accuracy, path):
     from matplotlib import pyplot, ticker
 
-    bits = json.loads(Path(results).read_text())["scene15, 100"]
     names = {"finetune": "fine-tuned ResNet-18", "probe": "DINOv2-S probe", "attention-probe": "attention probe"}
     figure, axes = pyplot.subplots(figsize=(6.4, 3.6), layout="constrained")
     for methods, colour, line in ((["accurate", "default", "fast"], "#2563a8", "-"), (names, "#777777", "")):
         rates = [found[method.removeprefix("attention-")] for method in methods]
-        accuracies = [100 * bits[method].count("1") / len(bits[method]) for method in methods]
+        accuracies = [accuracy[method] for method in methods]
         axes.plot(rates, accuracies, f"o{line}", color=colour)
         for method, point in zip(methods, zip(rates, accuracies)):
             offset, side = ((7, 5), "left") if line else ((-7, -4), "right")
@@ -91,4 +90,5 @@ if __name__ == "__main__":
         shared_maps()
         measured = rates()
     if sys.argv[1:]:
-        plot(measured, *sys.argv[1:])
+        right = json.loads(Path(sys.argv[1]).read_text())["scene15, 100"]
+        plot(measured, {method: 100 * bits.count("1") / len(bits) for method, bits in right.items()}, sys.argv[2])

@@ -175,11 +175,9 @@ class Session:
         if scored is not None:
             for name, stage in state["stages"].items():
                 own = Scored(*stage["test"])
-                stages[name] = {
-                    **own.figures(),
-                    **paired_difference(own.correct, scored.correct),
-                    "seconds": seconds[name],
-                }
+                is_the_model = name == list(state["stages"])[-1]
+                paired = {} if is_the_model else paired_difference(own.correct, scored.correct)
+                stages[name] = {**own.figures(), **paired, "seconds": seconds[name]}
             for name, (pair, *rest) in state.get("baselines", {}).items():
                 baselines[name] = Outcome(Scored(*pair), *rest).figures(scored)
         by_stage = {name: stage["val"] for name, stage in state["stages"].items() if stage["val"]}
