@@ -1,6 +1,8 @@
 """Float32 accuracy whatever the user's precision settings."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,10 +32,10 @@ def product(left: Tensor, right: Tensor) -> Tensor:
         return left @ right
     if torch.compiler.is_compiling():
         # A graph cannot read the setting, so it calls the operation that reads it at run time.
-        return _guarded_product(left, right) if left.is_cuda else left @ right
+        return _traced_product(left, right) if left.is_cuda else left @ right
     # Autograd's own backward would follow whatever autocast is on when it runs.
     needs_gradient = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
-    return _guarded_product(left, right) if needs_gradient else _product(left, right)
+    return _Product.apply(left, right) if needs_gradient else _product(left, right)
 
 
 def split_product(left: Tensor, right: Tensor) -> Tensor:
@@ -60,24 +62,38 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     return onednn.matmul(left, right) if onednn.suits(left, right) else left @ right
 
 
+class _Product(torch.autograd.Function):
+    """For eager calls. Calling the operation below instead would import the compiler, which takes seconds."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(left: Tensor, right: Tensor) -> Tensor:
+        with exact(left.device):
+            return _product(left, right)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        return _gradients(ctx, grad, _Product.apply)
+
+
 @torch.library.custom_op("patchnet::product", mutates_args=())
-def _guarded_product(left: Tensor, right: Tensor) -> Tensor:
-    with exact(left.device):
-        return _product(left, right).contiguous()
+def _traced_product(left: Tensor, right: Tensor) -> Tensor:
+    return _Product.forward(left, right).contiguous()
 
 
-def _save_factors(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs)
-
-
-def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+def _gradients(ctx: Any, grad: Tensor, multiply: Callable[..., Tensor]) -> tuple[Tensor | None, Tensor | None]:
     left, right = ctx.saved_tensors
     for_left, for_right = ctx.needs_input_grad
     return (
-        _guarded_product(grad, right.mT).sum_to_size(left.shape) if for_left else None,
-        _guarded_product(left.mT, grad).sum_to_size(right.shape) if for_right else None,
+        multiply(grad, right.mT).sum_to_size(left.shape) if for_left else None,
+        multiply(left.mT, grad).sum_to_size(right.shape) if for_right else None,
     )
 
 
-_guarded_product.register_fake(lambda left, right: (left @ right).contiguous())
-_guarded_product.register_autograd(_product_backward, setup_context=_save_factors)
+_traced_product.register_fake(lambda left, right: (left @ right).contiguous())
+_traced_product.register_autograd(partial(_gradients, multiply=_traced_product), setup_context=_Product.setup_context)
