@@ -23,6 +23,7 @@ from benchmarks.timing import header, machine, row
 from datamodules import DensePatchDataModule
 from patchnet import SceneClassifier
 from patchnet.callbacks import Baselines
+from patchnet.cli import keep_freed_memory
 from patchnet.fitting.gaussian import TOLERANCE
 from patchnet.pipeline.trainers import Trainers
 from patchnet.tasks.closed_form import SAMPLE_PATCHES
@@ -60,6 +61,7 @@ def with_libraries(settings, train, labels, test):
 
 def main(root, per_class=40, precision="32"):
     warnings.simplefilter("ignore")
+    keep_freed_memory()
     model, baselines = SceneClassifier.from_recipe("semantic-fv"), Baselines("semantic-fv-table")
     runtime = Trainers({"accelerator": "cpu", "precision": precision}).runtime
     counts = {"per_class": int(per_class), "test_per_class": 60}

@@ -136,3 +136,15 @@ def test_a_backward_pass_under_autocast_stays_float32(name):
         with torch.autocast("cpu", torch.bfloat16, enabled=half):
             gradients += torch.autograd.grad(ENCODINGS[name][0](x.requires_grad_(), *rest).square().sum(), x)
     assert torch.equal(*gradients)
+
+
+@pytest.mark.parametrize("name", ["fisher", "vlad"])
+def test_nearly_hard_assignments_are_summed_by_rows_with_the_same_result(name, monkeypatch):
+    x, p, priors, means, stds = problem(3, 40, 30, 120)
+    x, calls, real = x + 3 * means[torch.randint(29, (3, 40))], [], torch.nn.functional.embedding_bag
+    monkeypatch.setattr(torch.nn.functional, "embedding_bag", lambda *a, **kw: calls.append(1) or real(*a, **kw))
+    inputs, mask = (p, priors, 3 * means, stds), torch.arange(40).expand(3, -1) < 35
+    expected = ENCODINGS[name][1](x[:, :35].double(), *(part.double() for part in inputs))
+    x[:, 35:] = torch.nan
+    assert error(ENCODINGS[name][0](x, *inputs, mask=mask), expected) < 1e-5
+    assert calls

@@ -11,14 +11,16 @@ from patchnet.ops.types import Moments, Order, Scores
 # Elements of one N x K block. On a CPU a block should stay in cache; elsewhere this only bounds memory.
 CPU_BLOCK = 1 << 19
 DEVICE_BLOCK = 1 << 27
-# Smaller posteriors would make subnormal products, which many CPUs take a hundred times longer over.
-NEGLIGIBLE = 1e-25
+# Smaller posteriors count as zero on a CPU: they could be skipped, or else would make slow subnormal products.
+NEGLIGIBLE = 1e-16
+# With at most this share of the assignments above zero, and rows this wide, adding rows beats a matrix product.
+SPARSE_SHARE, SPARSE_WIDTH = 0.08, 96
 
 
 def moments(descriptors: Tensor, assignments: Tensor, centre: Tensor, mask: Tensor | None, order: Order) -> Moments:
     def block(x: Tensor, keep: Tensor | None, q: Tensor) -> list[Tensor]:
         powers = _powers(x, centre, keep, order)
-        return [product(_masked(q.to(powers.dtype), keep).mT, powers)]
+        return [_weighted_sums(_masked(q.to(powers.dtype), keep).mT, powers)]
 
     (sums,) = _in_blocks(block, assignments.shape[-1], descriptors, mask, assignments)
     return _unpack(sums, order, None)
@@ -42,7 +44,7 @@ def mixture_moments(
         posteriors = torch.softmax(joint, axis, out=joint) if in_place else joint.softmax(axis)
         if x.is_cpu:
             posteriors = torch.nn.functional.threshold(posteriors, NEGLIGIBLE, 0.0, in_place)
-        sums = product(posteriors.movedim(axis, 1), powers[..., :summed])  # a masked patch's powers are all zero
+        sums = _weighted_sums(posteriors.movedim(axis, 1), powers[..., :summed])  # a masked patch's powers are zero
         if not likelihood:
             return [sums]
         # The log-sum-exp, read off the largest posterior instead of paying for a second round of exponentials.
@@ -51,6 +53,27 @@ def mixture_moments(
 
     sums, *rest = _in_blocks(block, len(weights), descriptors, mask)
     return _unpack(sums, order, rest[0] if rest else None)
+
+
+def _weighted_sums(assignments: Tensor, powers: Tensor) -> Tensor:
+    """(B, K, N) by (B, N, W). Among wide descriptors, each patch tends to fall to one or two codewords."""
+    (bags, codewords, patches), width = assignments.shape, powers.shape[2]
+    recorded = torch.compiler.is_compiling() or assignments.requires_grad or powers.requires_grad
+    if recorded or not powers.is_cpu or width < SPARSE_WIDTH:
+        return product(assignments, powers)
+    sample = assignments[..., :16]
+    if sample.count_nonzero() >= SPARSE_SHARE * sample.numel():
+        return product(assignments, powers)
+    bag, codeword, patch = assignments.nonzero(as_tuple=True)
+    starts = torch.searchsorted(bag * codewords + codeword, torch.arange(bags * codewords))
+    sums = torch.nn.functional.embedding_bag(
+        bag * patches + patch,
+        powers.flatten(0, 1),
+        starts,
+        mode="sum",
+        per_sample_weights=assignments[bag, codeword, patch],
+    )
+    return sums.view(bags, codewords, width)
 
 
 def _masked(values: Tensor, mask: Tensor | None) -> Tensor:
