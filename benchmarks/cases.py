@@ -2,8 +2,9 @@
 
 import torch
 
-from patchnet import VLAD, VSAD, DirichletFisherVector, FisherVector
+from patchnet import VLAD, VSAD, DirichletFisherVector, FisherVector, PatchGrid
 
+PAPER_GRID = PatchGrid(256, range(64, 193, 16), 10, True)
 LAYERS = {
     "VSAD": VSAD,
     "FisherVector": FisherVector,

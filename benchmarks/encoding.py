@@ -14,14 +14,13 @@ import timm
 import torch
 from PIL import Image
 
+from benchmarks.cases import PAPER_GRID
 from benchmarks.peers import DINOV2
 from benchmarks.timing import header, machine, median, row
 from datamodules.scenes import draw_scene
-from patchnet import PatchGrid, PatchNet, SceneClassifier
+from patchnet import PatchNet, SceneClassifier
 from patchnet.cli import keep_freed_memory
 from patchnet.images import read_image
-
-PAPER_GRID = PatchGrid(256, range(64, 193, 16), 10, True)
 
 
 def decoding():
@@ -68,15 +67,16 @@ def plot(found, accuracy, path):
 
     names = {"finetune": "fine-tuned ResNet-18", "probe": "DINOv2-S probe", "attention-probe": "attention probe"}
     figure, axes = pyplot.subplots(figsize=(6.4, 3.6), layout="constrained")
-    for methods, colour, line in ((["accurate", "default", "fast"], "#2563a8", "-"), (names, "#777777", "")):
+    for methods, colour, line in ((["accurate", "default", "fast"], "#2563a8", ":"), (names, "#777777", "")):
         rates = [found[method.removeprefix("attention-")] for method in methods]
         accuracies = [accuracy[method] for method in methods]
         axes.plot(rates, accuracies, f"o{line}", color=colour)
         for method, point in zip(methods, zip(rates, accuracies)):
-            offset, side = ((7, 5), "left") if line else ((-7, -4), "right")
+            offset, side = ((0, 8), "center") if line else ((-2, -15), "right")
             axes.annotate(names.get(method, method), point, offset, textcoords="offset points", color=colour, ha=side)
     axes.set(xscale="log", xlabel="images per second, float32", ylabel="accuracy on Scene-15, %")
     axes.xaxis.set(major_locator=ticker.LogLocator(subs=(1, 2, 5)), major_formatter=ticker.ScalarFormatter())
+    axes.minorticks_off()
     axes.margins(0.14)
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path, dpi=110)
