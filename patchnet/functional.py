@@ -256,6 +256,10 @@ def _signed_root(values: Tensor) -> Tensor:
     root = values.detach().abs().sqrt() * values.detach().sign()
     if not values.requires_grad:
         return root
+    # Above the knee this is the root itself, so every derivative is right; below it, a line of the knee's slope.
     # As for abs(), the slope at an exact zero is zero: an unused codeword's gradient would overflow float16.
-    slope = 0.5 * root.sign().abs() / root.abs().clamp_min(math.sqrt(ROOT_KNEE))
-    return root + slope * (values - values.detach())
+    size = values.abs()
+    capped = values.sign() * torch.where(
+        size > ROOT_KNEE, size.clamp_min(ROOT_KNEE).sqrt(), size * (0.5 / ROOT_KNEE**0.5)
+    )
+    return root + (capped - capped.detach())

@@ -65,7 +65,26 @@ def test_a_masked_bag_is_the_shorter_bag(name, bags, patches, codewords, width):
 @pytest.mark.parametrize("name", ["vsad", "fisher"])
 def test_gradcheck(name):
     inputs = [x.double().requires_grad_() for x in problem(2, 5, 3, 2)]
-    assert torch.autograd.gradcheck(lambda *x: functional.normalise(ENCODINGS[name][0](*x)), inputs)
+    for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):
+        assert check(lambda *x: functional.normalise(ENCODINGS[name][0](*x)), inputs)
+
+
+def test_second_derivatives_in_float32_match_the_plain_root_and_stay_finite_at_zeros():
+    x, *rest = problem(2, 30, 4, 5)
+    slope, found = torch.randn(2, 40), []
+    plain = lambda codes: torch.nn.functional.normalize((codes.sign() * codes.abs().sqrt()).flatten(1))  # noqa: E731
+    for normalise, encode, dtype in [
+        (functional.normalise, functional.vsad, x.dtype),
+        (plain, oracles.vsad, torch.double),
+    ]:
+        leaf = x.to(dtype).requires_grad_()
+        code = normalise(encode(leaf, *(part.to(dtype) for part in rest)))
+        (gradient,) = torch.autograd.grad((code * slope).sum(), leaf, create_graph=True)
+        found += torch.autograd.grad(gradient.square().sum(), leaf)
+    assert error(*found) < 1e-3
+    codes = torch.tensor([0.0, 1e-12, -2.0, 3.0], requires_grad=True)
+    (gradient,) = torch.autograd.grad(functional.normalise(codes.view(1, 2, 1, 2)).sum(), codes, create_graph=True)
+    assert gradient[0] == 0 and torch.autograd.grad(gradient.sum(), codes)[0].isfinite().all()
 
 
 @pytest.mark.parametrize("name", ["vsad", "fisher", "soft-vlad"])

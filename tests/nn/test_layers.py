@@ -48,7 +48,8 @@ def test_gradients_stay_finite_at_zeros_unused_codewords_and_empty_bags(name, pe
     (codes * torch.randn_like(codes)).sum().backward()
     assert not codes[2].any()
     assert all(x.grad.isfinite().all() for x in [*leaves, *layer.parameters()])
-    assert all(weight.grad.any() for weight in layer.parameters())
+    # A prior only scales its codeword, which normalising each codeword undoes.
+    assert all(weight.grad.any() for key, weight in layer.named_parameters() if not (per_codeword and "prior" in key))
 
 
 @every_layer
