@@ -25,6 +25,9 @@ def listed(root, partition=1):
         "\ufeff" + CLEAN.replace("\n", "\r\n").replace("/", "\\").replace(",", ";"),
         "sep=;\n" + CLEAN.replace(",", ";") + ";;\n",
         CLEAN.replace(",", "\t"),
+        CLEAN.replace("path,label,split", "filename,class,set"),
+        CLEAN.replace("path,label,split", "Image,Category,Subset"),
+        'path,label,split,note,set\nin/a b.jpg,café,train,"big\nlike in/c.jpg, too",A\nin/c.jpg,07,test,,B',
         'My photos,,\n\nSplit, Label ,PATH,note\nTraining, cafe\u0301 ,"in/a b.jpg","x, y"\n,,\nTEST,07,./in/c.jpg',
     ],
 )
@@ -38,7 +41,14 @@ def test_a_table_as_spreadsheets_save_it(tmp_path, text):
     ("content", "message"),
     [
         (CLEAN.encode("cp1252"), "CSV UTF-8"),
-        (b"file,class\na,b", "header"),
+        (b"this,that\na,b", "header"),
+        (b"file,image,class\na,b,c", "file and image could each be the path"),
+        (b'path,label,note\na.jpg,x,"big room\nb.jpg,x,\nc.jpg,y,', "Line 2 .* opens a quote .* b.jpg"),
+        (b'path,label,note\nc.jpg,y,\na.jpg,x,"big\nb.jpg,x,5"\nd.jpg,y,', "Line 3 .* opens a quote .* b.jpg"),
+        (b"path,label\na.jpg,#N/A", "Line 2 .* #N/A in place of a label"),
+        (b"path,label,group\na.jpg,x,#REF!", "in place of a group"),
+        (b"path,label\na.jpg,kitchen|dining_room", "several labels"),
+        (b"path,label\na.jpg,x\nb.jpg,y\nc.jpg,x; y", "Line 4 .* several labels"),
         (b"path,label\na.jpg,", "Line 2 .* lacks a label"),
         (b"path,label,split\na.jpg,x,later", "'later'"),
         (b"path,label\na.jpg,x\na.jpg,y", "Line 3 .* again"),
@@ -47,9 +57,16 @@ def test_a_table_as_spreadsheets_save_it(tmp_path, text):
     ],
 )
 def test_a_bad_table_says_why(tmp_path, content, message):
+    touch(tmp_path, "b.jpg")
     (tmp_path / "list.csv").write_bytes(content)
     with pytest.raises(PatchNetError, match=message):
         listed(tmp_path / "list.csv")
+
+
+def test_a_number_is_one_class_however_it_is_written(tmp_path):
+    touch(tmp_path, "a.jpg", "b.jpg", "c.jpg")
+    (tmp_path / "list.csv").write_text("path,label\na.jpg,1\nb.jpg,1.0\nc.jpg,2.00")
+    assert [label for _, label, _ in listed(tmp_path / "list.csv")] == ["1", "1", "2"]
 
 
 def test_a_group_stays_in_one_split(scenes, tmp_path):
