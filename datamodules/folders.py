@@ -42,14 +42,7 @@ def _subfolders(parent: Path) -> list[Path]:
     found = entries(parent)
     if broken := [path for path in found if path.is_symlink() and not path.exists() and not path.suffix]:
         raise PatchNetError(f"These links lead nowhere: {some(broken)}. Mend or remove them.")
-    return [path for path in found if path.is_dir() and not _holds_runs(path)]
-
-
-def _holds_runs(folder: Path) -> bool:
-    """Whether it is our own output, as after `patchnet fit --data.root .`."""
-    if not (folder / "config.yaml").exists():
-        return folder.name == "runs" and any(folder.glob("*/config.yaml"))
-    return (folder / "model.ckpt").exists() or (folder / "progress").exists()
+    return [path for path in found if path.is_dir()]
 
 
 def _holds_images(folder: Path) -> bool:

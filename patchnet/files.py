@@ -1,4 +1,4 @@
-"""Writing a file so that a kill or a full disk leaves the old one whole."""
+"""The names of our files, and writing one so that a kill or a full disk leaves the old one whole."""
 
 import os
 import uuid
@@ -9,6 +9,24 @@ from pathlib import Path
 from patchnet.errors import PatchNetError
 
 PARTIAL = ".partial"
+MODEL, PATCHNET, CONFIG, METRICS, REPORT = "model.ckpt", "patchnet.ckpt", "config.yaml", "metrics.json", "report.html"
+PREDICTIONS, SUSPECTS, EXPLANATIONS = "predictions.csv", "suspects.csv", "explanations.jsonl"
+RESULTS = (MODEL, PATCHNET, METRICS, REPORT, PREDICTIONS, SUSPECTS)
+OWN = ".patchnet"  # in a run folder: its lock, and what a resumed run needs
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / OWN).is_dir() or ((folder / MODEL).is_file() and (folder / CONFIG).is_file())
+
+
+def output(name: str | os.PathLike[str], model: str | os.PathLike[str] | None = None) -> Path:
+    """A path that the user has asked us to write, unless that would replace one of a run's files or the `model`."""
+    path = Path(name).expanduser()
+    real = path.resolve()
+    in_run = is_run(real.parent) or any(is_run(part) for part in real.parent.glob("partition-01"))
+    if (in_run and real.name.lower() in (CONFIG, *RESULTS)) or (model and real == Path(model).expanduser().resolve()):
+        raise PatchNetError(f"{path} is one of a run's own files, which are never overwritten; choose another name.")
+    return path
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from patchnet import files
 from patchnet.errors import PatchNetError
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ def embed(argv: list[str]) -> int:
     parser.add_argument("--out", required=True, metavar="FILE.npz")
     parser.add_argument("--dimensions", type=int, metavar="D", help="reduce the codes to this width")
     args, unreadable = parser.parse_intermixed_args(argv), _Unreadable()
-    out = _output(args.out, ".npz")
+    out = _output(args, ".npz")
     from patchnet.inference import prediction, writers
 
     with _loaded(args) as model:
@@ -79,7 +80,7 @@ def embed(argv: list[str]) -> int:
 
 def explain(argv: list[str]) -> int:
     parser = _Parser("explain", "Write each photograph's heat map, and a page of the codewords for and against.")
-    parser.add_argument("--out", required=True, metavar="DIR", type=Path)
+    parser.add_argument("--out", required=True, metavar="DIR", type=lambda name: Path(name).expanduser())
     parser.add_argument("--label", metavar="CLASS", help="explain this class instead of the likeliest")
     args, unreadable = parser.parse_intermixed_args(argv), _Unreadable()
     from patchnet.inference import explanation
@@ -95,7 +96,7 @@ def export(argv: list[str]) -> int:
     parser = _Parser("export", "Write one ONNX file, from RGB in [0, 1] to probabilities.", reads_images=False)
     parser.add_argument("--out", required=True, metavar="FILE.onnx")
     args = parser.parse_args(argv)
-    out = _output(args.out, ".onnx")
+    out = _output(args, ".onnx")
     from patchnet.inference.export import export_onnx
     from patchnet.nn.model import load_model
 
@@ -106,11 +107,11 @@ def export(argv: list[str]) -> int:
     return 0
 
 
-def _output(name: str, suffix: str) -> Path:
+def _output(args: argparse.Namespace, suffix: str) -> Path:
     """The suffix keeps a slip of the hand from replacing a model or a photograph."""
-    if Path(name).suffix.lower() != suffix:
-        raise PatchNetError(f"--out must name a {suffix} file, not {name}.")
-    return Path(name).expanduser()
+    if Path(args.out).suffix.lower() != suffix:
+        raise PatchNetError(f"--out must name a {suffix} file, not {args.out}.")
+    return files.output(args.out, args.model)
 
 
 @contextmanager

@@ -1,25 +1,31 @@
-"""Finding and decoding photographs. Training and prediction share this one decoder."""
+"""A file, a PIL image or an array as an upright sRGB photograph."""
 
 import io
 import os
-from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms
 from torch import Tensor
 
 from patchnet.errors import PatchNetError, first_line
+from patchnet.images.levels import as_bytes, check_range
 
 MOST_PIXELS = 300_000_000
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "PPM", "JPEG2000")
-SUFFIXES = frozenset({".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"})
-SUFFIXES |= {".heic", ".heif", ".hif", ".ppm", ".pgm", ".jp2"}
-# Previews and raw twins that lie beside a photograph, and whose header is that of a picture.
-SIDECARS = frozenset(".thm .dng .cr2 .nef .arw .orf .pef .rw2 .srw".split())  # noqa: SIM905
-LITTER = frozenset({"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"})
+TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+UPRIGHT = {  # by EXIF orientation
+    "2": Image.Transpose.FLIP_LEFT_RIGHT,
+    "3": Image.Transpose.ROTATE_180,
+    "4": Image.Transpose.FLIP_TOP_BOTTOM,
+    "5": Image.Transpose.TRANSPOSE,
+    "6": Image.Transpose.ROTATE_270,
+    "7": Image.Transpose.TRANSVERSE,
+    "8": Image.Transpose.ROTATE_90,
+}
 
 Picture = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
 
@@ -28,81 +34,38 @@ class UnreadableImage(PatchNetError):
     """A file that should be a photograph and cannot be decoded."""
 
 
-def entries(folder: Path) -> list[Path]:
-    """What `folder` holds, sorted, without hidden files and system litter."""
-    return sorted(path for path in folder.iterdir() if path.name[0] != "." and path.name.lower() not in LITTER)
-
-
-def is_image(path: Path) -> bool:
-    """Whether the file is meant as a photograph: by its extension or, with any other, by its header."""
-    suffix = path.suffix.lower()
-    if suffix in SUFFIXES:
-        return True
-    if suffix in SIDECARS or not path.is_file():
-        return False
-    try:
-        _open(path).close()
-    except Image.DecompressionBombError:
-        return True
-    except Exception:  # a video, a note, a database: Pillow's plugins each refuse in their own way
-        return False
-    return True
-
-
-def find_images(folder: Path, seen: set[Path] | None = None) -> Iterator[Path]:
-    """The photographs under `folder` at any depth, in sorted order. Links are followed, to each folder once."""
-    seen = set() if seen is None else seen
-    if folder.resolve() in seen:
-        return
-    seen.add(folder.resolve())
-    for path in entries(folder):
-        if path.is_dir():
-            yield from find_images(path, seen)
-        elif is_image(path):
-            yield path
-
-
 def read_image(path: str | os.PathLike[str], size: int) -> Tensor:
     """The upright photograph in sRGB, squashed to (3, size, size) bytes."""
-    try:
-        with _open(path) as image:
-            if image.width * image.height > MOST_PIXELS:
-                raise Image.DecompressionBombError
-            image.draft(None, (size, size))  # a JPEG then decodes at a half, a quarter or an eighth of its size
-            return _squashed(image, size)
-    except Image.DecompressionBombError:
-        raise UnreadableImage(f"{path} (over the limit of {MOST_PIXELS // 10**6} megapixels)") from None
-    except Image.UnidentifiedImageError:
-        raise UnreadableImage(f"{path} (not an image, or damaged)") from None
-    except Exception as error:  # decoders raise anything from EOFError to SyntaxError on a damaged file
-        raise UnreadableImage(f"{path} ({getattr(error, 'strerror', None) or first_line(error)})") from error
+    return as_pixels(path, size)
 
 
 def as_pixels(picture: Picture, size: int) -> Tensor:
-    """Any one picture as (3, size, size) bytes.
+    """Any one picture as (3, size, size) bytes."""
+    return torch.from_numpy(np.array(photograph(picture, size))).permute(2, 0, 1).contiguous()
+
+
+def photograph(picture: Picture, size: int, squash: bool = True) -> Image.Image:
+    """Any one picture in RGB, squashed to a square or else in its own shape with a longer side of `size`.
 
     Arrays and tensors are (H, W), (H, W, channels) or (channels, H, W), of bytes or of floats in [0, 1].
     """
-    if isinstance(picture, str | os.PathLike):
-        return read_image(picture, size)
-    if not isinstance(picture, Image.Image):
-        picture = _from_array(picture)
-    return _squashed(picture, size)
+    if not isinstance(picture, str | os.PathLike):
+        return _finished(picture if isinstance(picture, Image.Image) else _from_array(picture), size, squash)
+    try:
+        with _from_file(Path(picture)) as image:
+            image.draft(None, (size, size))  # a JPEG then decodes at a half, a quarter or an eighth of its size
+            return _finished(image, size, squash)
+    except Image.DecompressionBombError:
+        raise UnreadableImage(f"{picture} (over the limit of {MOST_PIXELS // 10**6} megapixels)") from None
+    except Image.UnidentifiedImageError:
+        raise UnreadableImage(f"{picture} (not an image, or damaged)") from None
+    except Exception as error:  # decoders raise anything from EOFError to SyntaxError on a damaged file
+        raise UnreadableImage(f"{picture} ({getattr(error, 'strerror', None) or first_line(error)})") from error
 
 
-def unit_range(images: Tensor) -> Tensor:
-    """A batch (..., 3, H, W) of bytes or of floats in [0, 1], as floats in [0, 1]."""
-    if images.ndim < 4 or images.shape[-3] != 3 or not (images.is_floating_point() or images.dtype == torch.uint8):
-        found = f"{images.dtype} {tuple(images.shape)}"
-        raise PatchNetError(f"Images must be RGB, (B, 3, H, W), as bytes or floats in [0, 1], not {found}.")
-    return images / 255 if images.dtype == torch.uint8 else images
-
-
-def check_range(images: Tensor) -> None:
-    """Refuse floats that were normalised already or never divided by 255."""
-    if images.is_floating_point() and not (images.min() >= -0.1 and images.max() <= 1.1):
-        found = f"{float(images.min()):.3g} to {float(images.max()):.3g}"
-        raise PatchNetError(f"Float images must lie in [0, 1], not {found}; the model normalises them itself.")
+def open_image(path: Path) -> Image.Image:
+    _prepare_pillow()
+    return Image.open(path, formats=FORMATS)
 
 
 @cache
@@ -115,9 +78,63 @@ def _prepare_pillow() -> None:
         Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS, MOST_PIXELS)
 
 
-def _open(path: str | os.PathLike[str]) -> Image.Image:
-    _prepare_pillow()
-    return Image.open(path, formats=FORMATS)
+def _from_file(path: Path) -> Image.Image:
+    """Pillow keeps only the high byte of a colour sample, so deeper TIFF and PNG files go to other decoders."""
+    with path.open("rb") as file:
+        start = file.read(32)
+    if start[:4] in TIFF_STARTS and (deep := _deep_tiff(path)):
+        return deep
+    try:
+        image = open_image(path)
+    except Image.UnidentifiedImageError:
+        if start[4:8] == b"ftyp" and b"avif" in start:
+            raise ValueError("an AVIF file that libavif cannot parse; save it again as PNG or JPEG") from None
+        raise
+    if image.width * image.height > MOST_PIXELS:
+        image.close()
+        raise Image.DecompressionBombError
+    if image.format != "PNG" or start[24] != 16:  # the header's bit depth
+        return image
+    import imagecodecs
+
+    with image:
+        return _from_samples(imagecodecs.png_decode(path.read_bytes()), image.info)
+
+
+def _deep_tiff(path: Path) -> Image.Image | None:
+    import tifffile
+
+    with tifffile.TiffFile(path) as tiff:
+        page, kinds = tiff.pages.first, tifffile.PHOTOMETRIC
+        colours = {kinds.MINISBLACK: 1, kinds.MINISWHITE: 1, kinds.RGB: 3}.get(kinds(page.photometric))
+        has_alpha = page.extrasamples[:1] in ((1,), (2,))
+        if colours == 1 and page.samplesperpixel == 3:  # three bands without a stated meaning
+            colours = 3
+        if colours == 1 and page.samplesperpixel > 1 + has_alpha:
+            raise ValueError(
+                f"a TIFF of {page.samplesperpixel} bands, none marked as red, green or blue; save it as RGB"
+            )
+        is_plain = (
+            page.bitspersample <= 8 and page.sampleformat == 1 and page.samplesperpixel == (colours or 0) + has_alpha
+        )
+        if colours is None or (is_plain and (colours == 1 or page.photometric == kinds.RGB)):
+            return None
+        if page.size > 4 * MOST_PIXELS or page.imagewidth * page.imagelength > MOST_PIXELS:
+            raise Image.DecompressionBombError
+        samples = np.moveaxis(page.asarray(squeeze=False)[:, 0], 0, -1).reshape(page.imagelength, page.imagewidth, -1)
+        info = {"icc_profile": page.iccprofile, "orientation": int(page.tags.valueof("Orientation", 1))}
+        return _from_samples(samples[..., : colours + has_alpha], info, page.photometric == kinds.MINISWHITE)
+
+
+def _from_samples(samples: np.ndarray, info: dict, inverted: bool = False) -> Image.Image:
+    """(H, W) or (H, W, channels) of any type. A second or fourth channel is alpha, which has its own range."""
+    samples = np.atleast_3d(samples)
+    colours = as_bytes(samples[..., : 1 if samples.shape[2] < 3 else 3])
+    parts = [255 - colours if inverted else colours]
+    pixels = np.dstack(parts + ([as_bytes(samples[..., -1])] if samples.shape[2] % 2 == 0 else []))
+    image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    image.info.update({key: value for key, value in info.items() if key != "transparency"})
+    return image
 
 
 def _from_array(picture: np.ndarray | Tensor) -> Image.Image:
@@ -130,36 +147,36 @@ def _from_array(picture: np.ndarray | Tensor) -> Image.Image:
     check_range(pixels)
     if pixels.is_floating_point():
         pixels = (pixels.float() * 255).round().clamp(0, 255).byte()
-    elif pixels.dtype == torch.uint16:
-        pixels = (pixels.float() / 257).round().byte()
-    elif pixels.dtype != torch.uint8:
+    elif pixels.dtype not in (torch.uint8, torch.uint16):
         raise PatchNetError(f"An image must hold uint8, uint16 or floats in [0, 1], not {picture.dtype}.")
-    return Image.fromarray((pixels.squeeze(2) if pixels.ndim == 3 else pixels).contiguous().numpy())
+    return _from_samples(pixels.numpy(), {})
 
 
-def _squashed(image: Image.Image, size: int) -> Tensor:
-    profile = image.info.get("icc_profile")
-    image = _opaque_bytes(ImageOps.exif_transpose(image))
-    image = image.resize((size, size), Image.Resampling.BICUBIC, reducing_gap=3.0)
+def _finished(image: Image.Image, size: int, squash: bool) -> Image.Image:
+    image.load()
+    profile, turn = image.info.get("icc_profile"), UPRIGHT.get(str(_orientation(image)))
+    image = _opaque_bytes(image if turn is None else image.transpose(turn))
+    shape = [size if squash else max(1, round(size * side / max(image.size))) for side in image.size]
+    image = image.resize((shape[0], shape[1]), Image.Resampling.BICUBIC, reducing_gap=3.0)
     if profile and image.mode in ("RGB", "CMYK"):
-        image = _in_srgb(image, profile)
-    return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1).contiguous()
+        with suppress(OSError, ImageCms.PyCMSError):  # viewers ignore a broken profile too
+            source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+            image = ImageCms.profileToProfile(image, source, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
+    return image.convert("RGB")
+
+
+def _orientation(image: Image.Image) -> object:
+    """Only this one tag is read. `ImageOps.exif_transpose` writes all the others back, and fails on an odd one."""
+    try:
+        return image.info.get("orientation") or image.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # viewers ignore EXIF data that they cannot parse
+        return None
 
 
 def _opaque_bytes(image: Image.Image) -> Image.Image:
     """Eight bits a channel, over white where it is transparent."""
     if image.mode.startswith(("I", "F")):  # convert() would clip these to white
-        values = np.asarray(image, dtype=np.float32)
-        peak = 65535 if image.mode.startswith("I;16") else next((p for p in (1, 255) if values.max() <= p), 65535)
-        return Image.fromarray((values * (255 / peak)).round().clip(0, 255).astype(np.uint8))
+        return Image.fromarray(as_bytes(np.asarray(image)))
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     return image if image.mode in ("L", "RGB", "CMYK") else image.convert("RGB")
-
-
-def _in_srgb(image: Image.Image, profile: bytes) -> Image.Image:
-    try:
-        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        return ImageCms.profileToProfile(image, source, ImageCms.createProfile("sRGB"), outputMode="RGB") or image
-    except (OSError, ImageCms.PyCMSError):  # viewers ignore a broken profile too
-        return image

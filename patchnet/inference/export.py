@@ -5,7 +5,6 @@ import logging
 import os
 import warnings
 from importlib.util import find_spec
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +12,8 @@ from torch import Tensor, nn
 from patchnet import files
 from patchnet.errors import PatchNetError, first_line
 from patchnet.nn.model import SceneModel
+
+MOST_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
 
 
 class _Probabilities(nn.Module):
@@ -27,6 +28,9 @@ class _Probabilities(nn.Module):
 def export_onnx(model: SceneModel, path: str | os.PathLike[str]) -> None:
     """`images`, float RGB in [0, 1] as (B, 3, size, size), to `probabilities` (B, C); `classes` is in the metadata."""
     model.require_fitted()
+    out, size = files.output(path), sum(weight.nbytes for weight in model.state_dict().values())
+    if size > MOST_BYTES:
+        raise PatchNetError(f"One ONNX file holds 2 GB, and this model has {size / 1e9:.1f}; use fewer codewords.")
     if not (find_spec("onnx") and find_spec("onnxscript")):
         raise PatchNetError("Export needs the onnx extra: pip install onnx onnxscript.")
     if any(branch.settings.encoding == "dirichlet" for branch in model.encoder.branches.values()):
@@ -51,4 +55,4 @@ def export_onnx(model: SceneModel, path: str | os.PathLike[str]) -> None:
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     program.model.metadata_props.update(classes=json.dumps(model.classes), image_size=str(side))
-    files.write(Path(path), program.model_proto.SerializeToString())
+    files.write(out, program.model_proto.SerializeToString())

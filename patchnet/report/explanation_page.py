@@ -16,7 +16,7 @@ from patchnet.grid import resize
 from patchnet.inference.explanation import Explanation
 from patchnet.report.pages import in_context, render
 
-PAGE, FIGURES = "index.html", "explanations.jsonl"
+PAGE, FIGURES = "index.html", files.EXPLANATIONS
 FOR, AGAINST = 5, 3
 RED, BLUE = (220.0, 40.0, 20.0), (30.0, 90.0, 220.0)
 

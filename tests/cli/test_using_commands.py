@@ -70,3 +70,26 @@ def test_names_stay_text_in_a_spreadsheet():
     out = io.StringIO()
     write_csv([Prediction("=1+1.jpg", "@SUM(A1)", 0.5, []), Prediction('a;=b,".jpg', "-x", 0.5, [])], out, 1)
     assert out.getvalue().splitlines()[1:] == ["./=1+1.jpg,'@SUM(A1),0.500000", '"a;=b,"".jpg","\'-x","0.500000"']
+
+
+def test_explanations_among_the_photographs_are_no_class_and_no_photographs(command, run, scenes, tmp_path):
+    shutil.copytree(scenes, tmp_path / "photos")
+    shutil.copytree(run.folder, tmp_path / "photos/tries/first")
+    for out in ("photos/why", "photos/park"):
+        assert command("explain", run.folder, scenes / "park/000.png", "--out", out)[0] == 0
+    data = DensePatchDataModule("photos", test_fraction=0, val_fraction=0)
+    assert len(data.train_dataloader().dataset) == 33 and data.classes == ["garden", "harbour", "park"]
+
+
+def test_a_tilde_is_the_home_folder(command, run, scenes, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name, out in (("explain", "why"), ("embed", "codes.npz")):
+        assert command(name, run.folder, scenes / "park/000.png", f"--out=~/{out}")[0] == 0
+        assert (tmp_path / "home" / out).exists() and not (tmp_path / "~").exists()
+
+
+@pytest.mark.parametrize("words", ["embed model.npz a.jpg --out model.npz", "export model.onnx --out ./model.onnx"])
+def test_the_model_is_never_the_output(command, run, tmp_path, words):
+    kept = shutil.copy(run.folder / "model.ckpt", tmp_path / words.split()[1])
+    code, _, err = command(*words.split())
+    assert code == 2 and "never overwritten" in err and kept.read_bytes() == (run.folder / "model.ckpt").read_bytes()

@@ -9,7 +9,7 @@ from PIL import Image
 
 from datamodules import DensePatchDataModule
 from datamodules.scenes import CLASSES, draw_scene, write_scenes
-from patchnet import FisherVector, SceneClassifier, fit
+from patchnet import FisherVector, PatchNetError, SceneClassifier, fit
 from patchnet.inference import prediction
 from patchnet.inference.explanation import _by_patch
 from tests.tiny import CPU, OwnData, classifier
@@ -106,3 +106,11 @@ def test_patches_that_cancel_in_one_entry_get_no_huge_shares():
         shares = _by_patch(branch, (descriptors,), terms)
     assert float(shares.sum()) == pytest.approx(float(terms.sum()), abs=1e-4)
     assert shares.abs().max() < terms.sum()
+
+
+def test_an_export_spares_the_run_and_says_when_it_is_too_large(run, tmp_path, monkeypatch):
+    with pytest.raises(PatchNetError, match="never overwritten"):
+        run.model.export(run.folder / "model.ckpt")
+    monkeypatch.setattr("patchnet.inference.export.MOST_BYTES", 1000)
+    with pytest.raises(PatchNetError, match="holds 2 GB"):
+        run.model.export(tmp_path / "model.onnx")
