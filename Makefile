@@ -10,7 +10,7 @@ test: .venv/extras
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

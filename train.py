@@ -1,4 +1,4 @@
-"""The `patchnet` command line, from a checkout: `python train.py fit --data.root photos`."""
+"""The `patchnet` command line, from a checkout: `python train.py --config fast --data.root photos`."""
 
 from patchnet.cli import main
 

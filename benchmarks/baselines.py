@@ -19,19 +19,19 @@ from sklearn.mixture import GaussianMixture
 from sklearn.preprocessing import normalize
 from sklearn.svm import LinearSVC
 
-from benchmarks.timing import header, machine, row
+from benchmarks.timing import header, machine, planned, row
 from datamodules import DensePatchDataModule
 from patchnet import SceneClassifier
 from patchnet.callbacks import Baselines
 from patchnet.cli import keep_freed_memory
+from patchnet.features.stream import FeatureStream
 from patchnet.fitting.gaussian import TOLERANCE
-from patchnet.pipeline.trainers import Trainers
 from patchnet.tasks.closed_form import SAMPLE_PATCHES
-from patchnet.tasks.features import Features, Split
 
 
-def with_libraries(settings, train, labels, test):
+def with_libraries(branch, train, labels, test):
     """Bags (images, patches, D) to predictions."""
+    settings = branch.settings
     if settings.encoding == "average":
         codes = [bags.mean(1) for bags in (train, test)]
     else:
@@ -63,31 +63,34 @@ def main(root, per_class=40, precision="32"):
     warnings.simplefilter("ignore")
     keep_freed_memory()
     model, baselines = SceneClassifier.from_recipe("semantic-fv"), Baselines("semantic-fv-table")
-    runtime = Trainers({"accelerator": "cpu", "precision": precision}).runtime
     counts = {"per_class": int(per_class), "test_per_class": 60}
-    data = DensePatchDataModule(root, **counts, val_fraction=0, check=False, image_size=model.image_size)
-    train, test = Split(data.train_dataloader(), "train"), Split(data.test_dataloader(), "test")
+    data, runtime = planned(model, DensePatchDataModule(root, **counts, val_fraction=0), precision=precision)
+    train, test = data.plan.training.fitted, data.plan.scored
     comparison = baselines.comparison(model)
-    encoder, members = comparison.encoder(baselines.names)
-    features = Features(encoder, model.cache, runtime)
-    features.extract(train, test)
+    encoder = comparison.encoder(baselines.names)
+    stream = FeatureStream(encoder, data.source, model.cache, runtime)
+
+    def descriptors(branch, rows):
+        found = [(at, branch.descriptors(encoder.compute(x, branch.sources))) for at, x in stream.batches(rows, "read")]
+        return torch.cat([bags for _, bags in found]).numpy()[np.concatenate([at for at, _ in found]).argsort()]
+
+    for _ in stream.batches(torch.cat([train, test]), "features"):
+        pass
     start = time.perf_counter()
-    ours = comparison.run(baselines.names, runtime, train, test, len(data.classes))
+    ours = comparison.run(baselines.names, runtime, data, test)
     our_seconds, their_seconds = time.perf_counter() - start, 0.0
     print(machine())
     header("", "ours, %", "libraries, %", "ours, s", "libraries, s")
-    for name, (key,) in members.items():
-        branch, accuracy = encoder.branches[key], f"{100 * ours[name].scored.figures()['accuracy']:.1f}"
+    for name in baselines.names:
+        branch = encoder.branches[repr(*comparison.branches(name))]
+        accuracy = f"{100 * ours[name].scored.figures()['accuracy']:.1f}"
         if branch.settings.encoding == "dirichlet":
             row(name, accuracy, "", ours[name].seconds, "")
             continue
         with torch.no_grad():
-            reads = (
-                [encoder.read(x, branch.taps)[branch.taps[0]] for x in features.batches(s, name)] for s in (train, test)
-            )
-            known, unknown = (branch.descriptors(torch.cat(read)).numpy() for read in reads)
-        start = time.perf_counter()
-        right = with_libraries(branch.settings, known, train.labels, unknown) == test.labels.numpy()
+            known, unknown = descriptors(branch, train), descriptors(branch, test)
+        start, labels = time.perf_counter(), data.plan.labels.numpy()
+        right = with_libraries(branch, known, labels[train], unknown) == labels[test]
         their_seconds += (seconds := time.perf_counter() - start)
         row(name, accuracy, f"{100 * right.mean():.1f}", ours[name].seconds, seconds)
     row("all; ours with reading the cache", "", "", our_seconds, their_seconds)

@@ -1,17 +1,20 @@
-"""Checks CUDA against the CPU, then times the layers, EM, encoding and both training steps.
+"""Checks CUDA against the CPU, times the layers, EM, a whole fit and the training steps, and gives a verdict on `auto`.
 
     python -m benchmarks.gpu
 
-It needs no network, data, wandb or jsonargparse. Without a GPU it rehearses at small sizes, with the kernels under
-Triton's interpreter, and its times mean nothing. It exits with 1 if a check fails.
+It needs no network, data or wandb. Without a GPU it rehearses at small sizes, with the kernels under Triton's
+interpreter, and its times mean nothing. It exits with 1 if a check fails.
 """
 
 import copy
 import os
+import statistics
 import sys
 import tempfile
 import time
 import warnings
+from contextlib import nullcontext
+from pathlib import Path
 
 import torch
 
@@ -22,6 +25,8 @@ if not CUDA:
 from benchmarks import training  # noqa: E402
 from benchmarks.cases import LAYERS, layer_inputs  # noqa: E402
 from benchmarks.timing import header, machine, median, row  # noqa: E402
+from datamodules import DensePatchDataModule  # noqa: E402
+from datamodules.scenes import CLASSES, draw_scene  # noqa: E402
 from patchnet import SceneClassifier, fit, recipes  # noqa: E402
 from patchnet.fitting.em import expect  # noqa: E402
 from patchnet.functional import gaussian_scores  # noqa: E402
@@ -68,16 +73,21 @@ def parity():
 def measured(function):
     """Milliseconds, and the GB that it adds at its peak."""
     if not CUDA:
-        return f"{1e3 * median(function, 1):.3g}"
+        return 1e3 * median(function, 1), 0.0
     function()
     torch.cuda.reset_peak_memory_stats()
     before, seconds = torch.cuda.memory_allocated(), median(function, 15, DEVICE)
-    return f"{1e3 * seconds:.3g} ({(torch.cuda.max_memory_allocated() - before) / 1e9:.2f} GB)"
+    return 1e3 * seconds, (torch.cuda.max_memory_allocated() - before) / 1e9
+
+
+def shown(found):
+    return "" if found is None else f"{found[0]:.3g} ({found[1]:.2f} GB)"
 
 
 def layers():
+    """Gives each case's milliseconds under matmul, compiled matmul (or None) and Triton."""
     header("forward and backward, ms", "B, N, K, D", "matmul", "matmul, compiled", "triton")
-    spent = 0.0
+    spent, cases = 0.0, []
     for shape in SHAPES:
         for name, make in LAYERS.items():
             inputs = [x.requires_grad_() for x in layer_inputs(name, *shape, DEVICE)]
@@ -86,12 +96,25 @@ def layers():
             def step(layer, inputs=inputs):
                 return measured(lambda: layer(*inputs)[:, ::7].sum().backward())
 
-            compiled, start = "", time.perf_counter()
+            compiled, start = None, time.perf_counter()
             if spent < COMPILE_SECONDS and name in ("VSAD", "FisherVector"):
                 torch.compiler.reset()
                 compiled = step(torch.compile(plain, fullgraph=True, backend="inductor" if CUDA else "aot_eager"))
                 spent += time.perf_counter() - start
-            row(name, shape, step(plain), compiled, step(fused))
+            cases.append([step(plain), compiled, step(fused)])
+            row(name, shape, *map(shown, cases[-1]))
+    return [[found and found[0] for found in case] for case in cases]
+
+
+def verdict(cases):
+    leads = [plain / fused for plain, _, fused in cases]
+    is_right = not any("triton" in failure for failure in failures)
+    best = "triton" if is_right and statistics.geometric_mean(leads) > 1.1 and min(leads) > 0.8 else "matmul"
+    over_compiled = [case[1] / case[2 if best == "triton" else 0] for case in cases if case[1]]
+    print(f"\nThe kernels are {min(leads):.2g} to {max(leads):.2g} times as fast as matrix products.")
+    print(
+        f"Verdict: `auto` should be {best}, at {statistics.geometric_mean(over_compiled):.2g} times compiled PyTorch."
+    )
 
 
 def e_step():
@@ -105,14 +128,13 @@ def e_step():
 
     header("E-step, ms", "plain torch", "matmul", "triton")
     ours = [measured(lambda b=backend: expect(points, scores, means[0] * 0, 2, b)) for backend in ("matmul", "triton")]
-    row(EM_SHAPE, measured(torch_own), *ours)
+    row(EM_SHAPE, *map(shown, [measured(torch_own), *ours]))
 
 
 def models(folder):
     header("recipe, random weights", "fit, s", "probabilities against the CPU", "images/s", "in bfloat16")
     for recipe in ("fast", "default"):
-        networks = {name: {"pretrained": False} for name in recipes.load(recipe)["model"]["networks"]}
-        model = SceneClassifier.from_recipe(recipe, networks=networks, cache={"dir": folder})
+        model = untrained(recipe, {"dir": folder})
         data, options = training.Noise(96 if CUDA else 6, model.image_size), {"accelerator": DEVICE, "devices": 1}
         seconds = fit(model, data, f"{folder}/{recipe}", trainer=options, wandb=False).metrics["seconds"]["total"]
         images = data.images[:4]
@@ -126,16 +148,44 @@ def models(folder):
         row(recipe, seconds, error, *rates)
 
 
+def whole_fit(folder):
+    """From JPEG files to the report, with the share of that time in which a kernel or a copy runs."""
+    for label in CLASSES:
+        (folder / "photos" / label).mkdir(parents=True)
+        for number in range(2000 if CUDA else 3):
+            draw_scene(label, number).image.resize((500, 375)).save(folder / f"photos/{label}/{number}.jpg")
+    header("a fit from JPEG files, random weights", "images", "seconds", "device busy")
+    for recipe in ("fast", "default"):
+        model, data = untrained(recipe, {"max_gb": 0}), DensePatchDataModule(folder / "photos")
+        with (
+            torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+            if CUDA
+            else nullcontext() as trace
+        ):
+            start = time.perf_counter()
+            fit(model, data, folder / f"whole-{recipe}", trainer={"accelerator": DEVICE, "devices": 1}, wandb=False)
+            seconds = time.perf_counter() - start
+        busy = sum(event.self_device_time_total for event in trace.key_averages()) / 1e6 if CUDA else 0
+        row(recipe, len(list(folder.glob("photos/*/*"))), seconds, f"{busy / seconds:.0%}")
+
+
+def untrained(recipe, cache):
+    networks = {name: {"pretrained": False} for name in recipes.load(recipe)["model"]["networks"]}
+    return SceneClassifier.from_recipe(recipe, networks=networks, cache=cache)
+
+
 def main():
     warnings.simplefilter("ignore")
     torch.manual_seed(0)
     print(machine(DEVICE) + ("" if CUDA else "; a rehearsal, as there is no GPU"))
     with tempfile.TemporaryDirectory() as folder:
         parity()
-        layers()
+        cases = layers()
         e_step()
         models(folder)
+        whole_fit(Path(folder))
         training.steps(DEVICE, 64 if CUDA else 2, 30 if CUDA else 3, folder)
+    verdict(cases)
     print(f"\nFailed: {sorted(set(failures))}" if failures else "\nAll checks passed.")
     return bool(failures)
 

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from benchmarks.timing import header, machine, metrics, row, run
 from patchnet import SceneClassifier
+from patchnet.backbones.timm_style import TimmBackbone as Backbone
 from patchnet.cli import keep_freed_memory
 from patchnet.images import find_images
-from patchnet.nn.backbone import Backbone
 
 
 def backbone_share(model, paths):

@@ -32,7 +32,7 @@ def median(function, repeats=7, device="cpu"):
 
 def machine(device="cpu"):
     name = (
-        torch.cuda.get_device_name() if str(device).startswith("cuda") else platform.processor() or platform.machine()
+        torch.cuda.get_device_name() if str(device).startswith("cuda") else torch.cpu.get_capabilities().get("cpu_name")
     )
     return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}, Python {platform.python_version()}"
 
@@ -47,6 +47,16 @@ def run(*words, module="patchnet", environment=None):
     if status:
         raise SystemExit(f"failed: {' '.join(command)}")
     return time.perf_counter() - start, usage.ru_maxrss / (1e9 if sys.platform == "darwin" else 1e9 / 1024), output
+
+
+def planned(model, datamodule, **options):
+    """The data with its plan, and the runtime, as a run makes them."""
+    from patchnet.data.loaders import loaders_of
+    from patchnet.pipeline.trainers import Trainers
+
+    trainers = Trainers({"devices": 1, **options})
+    trainers.prepare(datamodule, model)
+    return model.planned(loaders_of(datamodule), datamodule, trainers.runtime, refit=True), trainers.runtime
 
 
 def metrics(folder):

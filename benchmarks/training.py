@@ -81,7 +81,8 @@ def steps(device, batch_size, count, cache):
 
     def bare_scenes(batch):
         weights = [weight for weight in scene.parameters() if weight.requires_grad]
-        return bare_step(lambda: torch.nn.functional.cross_entropy(scene(batch[0]), batch[1]), weights, count, device)
+        ready = scene.training_state.stream.features(batch)
+        return bare_step(lambda: torch.nn.functional.cross_entropy(scene(ready), batch.labels), weights, count, device)
 
     header(f"steps/s, ResNet-18, {batch_size} images", "ours", "bare loop", "ours of bare")
     compare("weak supervision, 4 patches an image", PatchClassifier("resnet18", pretrained=False), bare_patches)

@@ -1,36 +1,65 @@
 """Listed images, checked and dealt into train, val and test."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection as Digests
+from functools import cached_property
 
+import torch
+from torch import Tensor
+
+from datamodules.checking import check_files
 from datamodules.items import Item
-from datamodules.splits import at_most, connected, draw, same_group
-from datamodules.survey import BURST, COPY, Survey
+from datamodules.splits import at_most, draw
+from patchnet.data.loaders import SPLITS
 from patchnet.errors import PatchNetError, some
+from patchnet.images import twins
 from patchnet.progress import log
-
-SPLITS = ("train", "val", "test")
+from patchnet.settings import Cache
 
 
 class Collection:
     """`rows` has each split's places in `items`. An item without a split starts in train."""
 
-    def __init__(self, items: list[Item], check: bool) -> None:
-        self.items, self.labels = items, [item.label for item in items]
+    def __init__(self, items: list[Item], check: bool, cache: Cache) -> None:
+        self.items, self.labels, self.check, self.cache = items, [item.label for item in items], check, cache
         self.rows = {split: [r for r, item in enumerate(items) if (item.split or "train") == split] for split in SPLITS}
         self.drawn: list[str] = []
-        self.survey = Survey(items) if check else None
-        self.repeats = self._repeats()
+        self.digests, self.signatures = torch.full((len(items),), -1), torch.zeros(len(items), twins.LENGTH).byte()
+        sides = defaultdict(set)
+        for item in items:
+            sides[item.group].add(item.split or "train")
+        if torn := [group for group, splits in sides.items() if group is not None and len(splits) > 1]:
+            raise PatchNetError(f"These groups stand in more than one split: {some(torn)}. Keep each in one.")
 
-    def digests(self, *splits: str) -> list[int]:
-        """Of these splits' files; none without a survey."""
-        return [self.survey.files[row] for split in splits for row in self.rows[split]] if self.survey else []
+    def checked(self, rows: list[int]) -> tuple[Tensor, Tensor]:
+        """The digests and signatures of these rows' files, each of which is decoded once."""
+        if new := [row for row, digest in zip(rows, self.digests[rows].tolist()) if digest < 0]:
+            self.digests[new], self.signatures[new] = check_files([self.items[row].path for row in new], self.cache)
+        return self.digests[rows], self.signatures[rows]
+
+    @cached_property
+    def groups(self) -> list[int]:
+        """For each row, the first of those that belong with it."""
+        named = [item.group for item in self.items]
+        if not self.check:
+            return twins.connected(len(named), twins.equal(named))
+        _, signatures = self.checked(list(range(len(named))))
+        groups, uniform = twins.find_groups(signatures, self.labels, named)
+        if uniform:
+            log.warning("Nearly all images look alike in %s, so only exact repeats stay together there.", some(uniform))
+        conflicts = twins.conflicts(signatures, self.labels, groups)
+        self._name({row: twin for row, twin in conflicts.items() if twin < row}, "One photograph under two labels")
+        earlier: dict[int, int] = {}
+        for split, rows in self.rows.items():
+            repeats = {row: earlier[groups[row]] for row in rows if groups[row] in earlier}
+            self._name(repeats, f"Images of the given {split} split, which is kept, with a twin in another")
+            earlier = {groups[row]: row for row in rows} | earlier
+        return groups
 
     def draw_missing(
-        self, fractions: dict[str, float], per_class: dict[str, int | None], seed: int, trained_on: Digests[int]
+        self, fractions: dict[str, float], per_class: dict[str, int | None], seed: int, trained_on: twins.Seen
     ) -> None:
-        """Draw test, cut train down to its `per_class`, then draw val. Files that are `trained_on` are drawn last."""
-        groups, known = self._groups(), self._rows_of(trained_on)
+        """Draw test, cut train down to its `per_class`, then draw val. Images that are `trained_on` are drawn last."""
+        groups, known = self.groups, self._recognised(trained_on)
         for split in ("test", "val"):
             if split == "val":
                 self.limit(per_class, seed)
@@ -38,7 +67,6 @@ class Collection:
                 drawn = draw(self.rows["train"], self.labels, groups, fractions[split], f"{split} {seed}", known)
                 self.rows[split], self.rows["train"] = sorted(drawn), [r for r in self.rows["train"] if r not in drawn]
                 self.drawn.append(split)
-            self._warn_of(known, split)
         untested = sorted(set(self.labels) - {self.labels[row] for row in self.rows["test"]})
         if "test" in self.drawn and untested:
             log.warning(
@@ -47,8 +75,7 @@ class Collection:
 
     def draw_training(self, count: int, seed: int) -> None:
         """`count` images of each class to train on, and all others to test, as Caltech-256 is used."""
-        self.rows["train"] = at_most(self.rows["train"], self.labels, count, f"train {seed}")
-        groups = self._groups()
+        groups, self.rows["train"] = self.groups, at_most(self.rows["train"], self.labels, count, f"train {seed}")
         used = {groups[row] for row in self.rows["train"]}
         self.rows["test"] = [row for row, group in enumerate(groups) if group not in used]
 
@@ -56,68 +83,28 @@ class Collection:
         for split, count in per_class.items():
             self.rows[split] = at_most(self.rows[split], self.labels, count, f"{split} {seed}")
 
-    def hold_out_unseen(self, seen: Digests[int]) -> None:
-        """Make the test split for a model that was fitted on the files with these digests."""
-        known = self._rows_of(seen)
+    def hold_out_unseen(self, seen: twins.Seen) -> int:
+        """Without a test split, make one of all that is new to a model. Gives how many images that leaves out."""
         if self.rows["test"]:
-            pass
-        elif len(seen) / 2 < len(known) < len(self.items):  # the folder that it was fitted on
-            unseen = [row for row in range(len(self.items)) if row not in known]
-            self.rows = {"train": sorted(known), "val": [], "test": unseen}
-            log.info("Testing on the %d images that the model was not fitted on.", len(unseen))
-        else:
-            self.rows = {"train": [], "val": [], "test": list(range(len(self.items)))}
-        self._warn_of(known, "test")
-
-    def _rows_of(self, digests: Digests[int]) -> set[int]:
-        return {row for row, digest in enumerate(self.survey.files if self.survey else ()) if digest in digests}
-
-    def _warn_of(self, known: set[int], split: str) -> None:
-        if both := [self.items[row].path for row in self.rows[split] if row in known and row not in self.repeats]:
-            log.warning("The model has seen %d of the %s images, which flatters it: %s.", len(both), split, some(both))
-
-    def _groups(self) -> list[int]:
-        sure = same_group(self.items) + (self.survey.identical() if self.survey else [])
-        alike = self.survey.alike(BURST) if self.survey else []
-        groups = connected(len(self.items), sure + alike)
-        # Where most of a class looks alike, as under a fixed camera, likeness says nothing about repeats.
-        sizes, classes = Counter(zip(self.labels, groups)), Counter(self.labels)
-        uniform = sorted({label for (label, _), size in sizes.items() if size > max(1, 0.9 * classes[label])})
-        if loose := [pair for pair in alike if self.labels[pair[0]] in uniform]:
-            names = sorted({self.labels[row] for row, _ in loose})
-            log.warning("Nearly all images look alike in %s, so only exact repeats stay together there.", some(names))
-        return connected(len(self.items), sure + list(set(alike) - set(loose)))
-
-    def _repeats(self) -> dict[int, int]:
-        """Rows of the data's own val or test split that stand in an earlier split too, each with its twin."""
-        if sum(map(bool, self.rows.values())) < 2:
-            return {}
-        sides = defaultdict(set)
-        for item in self.items:
-            sides[item.group].add(item.split or "train")
-        if torn := [group for group, splits in sides.items() if group is not None and len(splits) > 1]:
-            raise PatchNetError(f"These groups stand in more than one split: {some(torn)}. Keep each in one.")
-        if self.survey is None:
-            return {}
-        identical = self.survey.identical()
-        repeats = self._across(identical)
-        copies = {
-            row: twin for row, twin in self._across(identical + self.survey.alike(COPY)).items() if row not in repeats
+            return 0
+        self.check = True
+        groups, known = self.groups, self._recognised(seen)
+        used = {groups[row] for row in known}
+        self.rows = {
+            "train": sorted(known),
+            "val": [],
+            "test": [r for r, group in enumerate(groups) if group not in used],
         }
-        for found, what in ((repeats, "Images on both sides"), (copies, "Near copies on both sides")):
-            if named := [f"{self.items[row].path} = {self.items[twin].path}" for row, twin in found.items()]:
-                log.warning(
-                    "%s of the given split, which is kept (%d):\n  %s", what, len(named), "\n  ".join(named[:200])
-                )
-        return repeats
+        return len(groups) - len(self.rows["test"])
 
-    def _across(self, pairs: list[tuple[int, int]]) -> dict[int, int]:
-        groups, found = connected(len(self.items), pairs), {}
-        earlier: dict[int, int] = {}
-        for rows in self.rows.values():
-            found.update({row: earlier[groups[row]] for row in rows if groups[row] in earlier})
-            earlier = {groups[row]: row for row in rows} | earlier
-        return found
+    def _recognised(self, seen: twins.Seen) -> set[int]:
+        if not len(seen.digests):
+            return set()
+        return set(seen.recognises(*self.checked(list(range(len(self.items))))).nonzero()[:, 0].tolist())
+
+    def _name(self, pairs: dict[int, int], what: str) -> None:
+        if named := [f"{self.items[row].path} = {self.items[twin].path}" for row, twin in pairs.items()]:
+            log.warning("%s (%d):\n  %s", what, len(named), "\n  ".join(named[:200]))
 
 
 def class_names(items: list[Item], known: list[str] | None) -> list[str]:

@@ -1,55 +1,91 @@
 """Labelled files as a Dataset, and its loader."""
 
+import copy
 import os
 import signal
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
+from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.pytorch.utilities import suggested_max_num_workers
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torchvision.transforms.v2 import functional as transforms
 
-from datamodules.items import Item
+from datamodules.collection import Collection
+from patchnet import ranks
+from patchnet.data.protocols import Listing
 from patchnet.images import read_image
+from patchnet.images.decoding import photograph
+
+Transform = Callable[[Any], Any] | None
+MOST_WORKERS = 12
 
 
 class LabelledImages(Dataset[tuple[Tensor, int]]):
-    """Each photograph as (3, size, size) bytes, with its class's place in `classes`."""
+    """One split's photographs as (3, size, size) bytes, with each one's place in `classes`."""
 
-    def __init__(self, items: list[Item], classes: list[str], size: int) -> None:
-        places = {name: place for place, name in enumerate(classes)}
+    def __init__(self, collection: Collection, split: str, classes: list[str], size: int, transform: Transform) -> None:
+        self.collection, self.rows, self.classes, self.size = collection, collection.rows[split], classes, size
+        items, places = (
+            [collection.items[row] for row in self.rows],
+            {name: place for place, name in enumerate(classes)},
+        )
         self.paths, self.labels = [str(item.path) for item in items], [places[item.label] for item in items]
-        self.classes, self.size = classes, size
+        self.transform = transform
+
+    def listing(self) -> Listing:
+        groups = [self.collection.groups[row] for row in self.rows]
+        return Listing(self.paths, self.labels, groups, *self.collection.checked(self.rows))
+
+    def plain(self) -> "LabelledImages":
+        other = self if self.transform is None else copy.copy(self)
+        other.transform = None
+        return other
 
     def __len__(self) -> int:
         return len(self.paths)
 
     def __getitem__(self, row: int) -> tuple[Tensor, int]:
-        return read_image(self.paths[row], self.size), self.labels[row]
+        if self.transform is None:
+            return read_image(self.paths[row], self.size), self.labels[row]
+        # Larger than needed and in its own shape, so that a crop still has real pixels.
+        image = transforms.to_image(self.transform(photograph(self.paths[row], 2 * self.size, squash=False)))
+        return transforms.resize(image, [self.size, self.size]).as_subclass(Tensor).expand(3, -1, -1), self.labels[row]
 
     def __getitems__(self, rows: list[int]) -> list[tuple[Tensor, int]]:
-        if get_worker_info() is not None:
+        if get_worker_info() is not None or self.transform is not None:  # threads would draw in no fixed order
             return [self[row] for row in rows]
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # the network's threads wait for this batch
             return list(pool.map(self.__getitem__, rows))
 
 
-def loader(
-    images: LabelledImages, batch_size: int, workers: int | None, shuffle: bool
-) -> DataLoader[tuple[Tensor, int]]:
-    gpus = torch.cuda.device_count()
+def loader(images: LabelledImages, batch_size: int | None, workers: int | None, shuffle: bool) -> DataLoader[Any]:
+    on_gpu = torch.cuda.is_available()
+    if batch_size is None:  # few images still get some twenty steps an epoch
+        batch_size = min(64, max(16, len(images) // 20)) if on_gpu else 16
     if workers is None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        workers = min(12, cores // gpus - 1, len(images) // (4 * batch_size)) if gpus else 0
+        workers = min(MOST_WORKERS, free_cores(), len(images) // (4 * batch_size)) if on_gpu else 0
     return DataLoader(
         images,
         batch_size,
-        shuffle=shuffle,
-        num_workers=max(0, workers),
-        pin_memory=bool(gpus),
+        shuffle=shuffle and len(images) > 0,
+        num_workers=workers,
+        pin_memory=on_gpu,
         persistent_workers=shuffle and workers > 0,
         worker_init_fn=_obey_parent_only,
     )
+
+
+def free_cores() -> int:
+    """For this process's workers. Under srun each process has its own cores; otherwise they share them."""
+    if SLURMEnvironment.detect() and not TorchElasticEnvironment.detect():
+        return min(suggested_max_num_workers(1), int(os.environ.get("SLURM_CPUS_PER_TASK", MOST_WORKERS)) - 1)
+    here = int(os.environ.get("LOCAL_WORLD_SIZE", min(ranks.count(), torch.cuda.device_count() or 1)))
+    return suggested_max_num_workers(here)
 
 
 def _obey_parent_only(_: int) -> None:

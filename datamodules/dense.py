@@ -9,12 +9,14 @@ from lightning.pytorch import LightningDataModule
 from torch.utils.data import DataLoader
 
 from datamodules.collection import Collection, class_names
-from datamodules.dataset import LabelledImages, loader
-from datamodules.listing import Layout, layout_of, list_items
+from datamodules.dataset import LabelledImages, Transform, loader
+from datamodules.listing import layout_of, list_items
 from datamodules.scenes import demo_folder
+from patchnet.data.protocols import Learner
 from patchnet.errors import PatchNetError
-from patchnet.grid import PatchGrid
+from patchnet.images.twins import Seen
 from patchnet.progress import log
+from patchnet.settings import Cache, Data, Grid, Layout
 
 CALTECH_TRAINING_IMAGES = 30
 
@@ -22,60 +24,48 @@ CALTECH_TRAINING_IMAGES = 30
 class DensePatchDataModule(LightningDataModule):
     """Labelled photographs as batches of bytes (B, 3, size, size) and class indices. The model's grid cuts the patches.
 
+    `settings.Data` describes the arguments up to `check`.
+
     Args:
-        root: A folder of class folders, with or without train, val and test above them; a path,label table; or a
-            published data set. Null for synthetic demo scenes.
-        layout: How the root is laid out.
-        batch_size: Images in a batch, on each device.
-        workers: Decoding processes; null for none on a CPU, and the free cores beside a GPU.
-        test_fraction: Share of each class to draw as the test split, if the data has none.
-        val_fraction: Share of the remaining training images to draw for validation, if the data has none.
-        per_class: Use at most this many training images of each class, drawn validation images included.
-        test_per_class: Use at most this many test images of each class.
-        partition: Which of SUN397's ten.
-        seed: Of the drawn splits.
-        check: Decode every image first, to find damaged files and repeats.
         image_size: Side that images are squashed to; null for the model's.
         classes: The class names in order, to match a fitted model.
-        seen: A fitted model's `seen`, to test it: nothing is drawn, and the test split is what it was not fitted on.
+        transform: Augments each training image in the stages that take gradient steps. It gets a PIL image, and gives
+            one, or a tensor of bytes or of floats in [0, 1].
     """
 
     def __init__(
         self,
         root: str | os.PathLike[str] | None = None,
-        layout: Layout = "auto",
-        batch_size: int = 16,
-        workers: int | None = None,
-        test_fraction: float = 0.2,
-        val_fraction: float = 0.1,
-        per_class: int | None = None,
-        test_per_class: int | None = None,
-        partition: int = 1,
-        seed: int = 0,
-        check: bool = True,
+        layout: Layout = Data.layout,
+        batch_size: int | None = Data.batch_size,
+        workers: int | None = Data.workers,
+        test_fraction: float = Data.test_fraction,
+        val_fraction: float = Data.val_fraction,
+        per_class: int | None = Data.per_class,
+        test_per_class: int | None = Data.test_per_class,
+        partition: int = Data.partition,
+        seed: int = Data.seed,
+        check: bool = Data.check,
         image_size: int | None = None,
         classes: Sequence[str] | None = None,
-        seen: Sequence[int] | None = None,
+        transform: Transform = None,
     ) -> None:
         super().__init__()
-        if not (0 <= test_fraction < 1 and 0 <= val_fraction < 1):
-            raise PatchNetError("test_fraction and val_fraction must be at least 0 and below 1, such as 0.2.")
-        if any(count is not None and count < 1 for count in (batch_size, per_class, test_per_class)):
-            raise PatchNetError("batch_size, per_class and test_per_class must be 1 or more.")
-        if root == "":
-            raise PatchNetError("The data's root is empty; give a folder, or leave it out for the demo.")
-        self.root = None if root is None else Path(root).expanduser()
+        name = None if root is None else os.fspath(root)
+        counts = per_class, test_per_class
+        self.settings = Data(
+            name, layout, batch_size, workers, test_fraction, val_fraction, *counts, partition, seed, check
+        )
+        self.root, self.synthetic = None if root is None else Path(root).expanduser(), root is None
         if self.root is not None and not self.root.exists():
             raise PatchNetError(f"There is nothing at {root}; give a folder of class folders, or a table, as the root.")
-        self.layout, self.partition, self.seed, self.check = layout, partition, seed, check
-        self.batch_size, self.workers, self.image_size = batch_size, workers, image_size
-        self.fractions = {"val": val_fraction, "test": test_fraction}
-        self.per_class = {"train": per_class, "test": test_per_class}
-        self.classes = list(classes or [])
-        self.synthetic = root is None
-        self._seen = None if seen is None else {int(digest) for digest in seen}
+        self.batch_size, self.image_size, self.transform = batch_size, image_size, transform
+        self.classes, self.left_out = list(classes or []), 0
+        self._served: tuple[Learner | None, Seen | None] = None, None
         self._collection: Collection | None = None
-        self.module: object = None  # the model that it serves, where no Trainer says so
+
+    def serve(self, model: Learner, seen: Seen | None = None) -> None:
+        self._served = model, seen
 
     def setup(self, stage: str | None = None) -> None:
         if self._collection is not None:
@@ -83,57 +73,52 @@ class DensePatchDataModule(LightningDataModule):
         if self.root is None:
             self.root = demo_folder()
             log.info("No data was given, so this runs on synthetic scenes, drawn in %s.", self.root)
-        layout = layout_of(self.root) if self.layout == "auto" else self.layout
-        items = list_items(self.root, layout, self.partition)
-        classes = class_names(items, self.classes or list(getattr(self.trainer and self._module, "classes", [])))
-        collection = Collection(items, self.check)
-        if self._seen is not None:
-            collection.hold_out_unseen(self._seen)
-            collection.limit(self.per_class, self.seed)
+        settings, model, (served, seen) = self.settings, self._model, self._served
+        layout = layout_of(self.root) if settings.layout == "auto" else settings.layout
+        items = list_items(self.root, layout, settings.partition)
+        keeps_classes = seen is not None or served is None  # a run's fit starts afresh
+        classes = class_names(items, self.classes or list(getattr(model, "classes", []) if keeps_classes else []))
+        collection = Collection(items, settings.check, getattr(model, "cache", Cache()))
+        per_class = {"train": settings.per_class, "test": settings.test_per_class}
+        if seen is not None:
+            self.left_out = collection.hold_out_unseen(seen)
+            collection.limit(per_class, settings.seed)
         else:
             if layout == "caltech256":
-                collection.draw_training(self.per_class["train"] or CALTECH_TRAINING_IMAGES, self.seed)
-            trained_on = {int(digest) for digest in getattr(self._module, "trained_on", ())}
-            collection.draw_missing(self.fractions, self.per_class, self.seed, trained_on)
+                collection.draw_training(settings.per_class or CALTECH_TRAINING_IMAGES, settings.seed)
+            fractions = {"val": settings.val_fraction, "test": settings.test_fraction}
+            collection.draw_missing(fractions, per_class, settings.seed, getattr(model, "trained_on", Seen()))
         self.classes, self._collection = classes, collection
 
     @property
-    def collection(self) -> Collection:
-        self.setup()
-        assert self._collection is not None
-        return self._collection
-
-    @property
-    def val_is_drawn(self) -> bool:
-        """Whether the validation images were taken from the training images, so that a final fit may use them."""
-        return "val" in self.collection.drawn
-
-    def file_digests(self, *splits: str) -> list[int]:
-        return self.collection.digests(*splits)
-
-    @property
-    def repeats(self) -> int:
-        """How many test images stand in another of the data's own splits too."""
-        return sum(row in self.collection.repeats for row in self.collection.rows["test"])
+    def drawn(self) -> list[str]:
+        return [] if self._collection is None else self._collection.drawn
 
     def images(self, split: str) -> LabelledImages:
-        items = [self.collection.items[row] for row in self.collection.rows[split]]
-        size = self.image_size or getattr(self._module, "image_size", PatchGrid.image_size)
-        return LabelledImages(items, self.classes, int(size))
+        self.setup()
+        assert self._collection is not None
+        size = self.image_size or getattr(self._model, "image_size", Grid.image_size)
+        return LabelledImages(
+            self._collection, split, self.classes, int(size), self.transform if split == "train" else None
+        )
 
     def train_dataloader(self) -> DataLoader[Any]:
-        images = self.images("train")
-        return loader(images, self.batch_size, self.workers, shuffle=len(images) > 0)
+        return self._loader("train")
 
     def val_dataloader(self) -> DataLoader[Any]:
-        return loader(self.images("val"), self.batch_size, self.workers, shuffle=False)
+        return self._loader("val")
 
     def test_dataloader(self) -> DataLoader[Any]:
-        return loader(self.images("test"), self.batch_size, self.workers, shuffle=False)
+        return self._loader("test")
 
     def predict_dataloader(self) -> DataLoader[Any]:
-        return self.test_dataloader()
+        return self._loader("test")
+
+    def _loader(self, split: str) -> DataLoader[Any]:
+        cached = getattr(self._model, "cached_loader", lambda _: None)(split)
+        return cached or loader(self.images(split), self.batch_size, self.settings.workers, shuffle=split == "train")
 
     @property
-    def _module(self) -> object:
-        return self.module if self.trainer is None else self.trainer.lightning_module
+    def _model(self) -> Any:
+        """A Learner, or any LightningModule."""
+        return (self.trainer and self.trainer.lightning_module) or self._served[0]

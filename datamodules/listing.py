@@ -3,15 +3,12 @@
 import os
 from collections import defaultdict
 from pathlib import Path
-from typing import Literal
 
 from datamodules import published
 from datamodules.folders import class_folders
 from datamodules.items import Item
 from datamodules.table import table
 from patchnet.errors import PatchNetError, some
-
-Layout = Literal["auto", "folders", "table", "indoor67", "sun397", "places365", "places205", "caltech256", "imagenet"]
 
 READERS = {
     "folders": class_folders,

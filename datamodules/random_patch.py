@@ -6,7 +6,7 @@ from typing import Any
 
 from datamodules.dense import DensePatchDataModule
 from patchnet.random_patches import RandomPatches
-from patchnet.settings import build
+from patchnet.settings import Patches, build
 
 
 class RandomPatchDataModule(DensePatchDataModule):
@@ -19,12 +19,13 @@ class RandomPatchDataModule(DensePatchDataModule):
     def __init__(
         self,
         root: str | os.PathLike[str] | None = None,
-        patches: RandomPatches | Mapping[str, Any] | None = None,
+        patches: Patches | Mapping[str, Any] | None = None,
         **files: Any,
     ) -> None:
         self.patches = build(RandomPatches, patches)
         super().__init__(root, **{"image_size": self.patches.image_size, **files})
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int = 0) -> Any:
-        images, labels = batch
-        return self.patches(images, self.trainer is None or self.trainer.training), labels
+        if self.trainer is not None and self.trainer.state.stage is None:  # baselines and scores take whole images
+            return batch
+        return self.patches(batch[0], self.trainer is None or self.trainer.training), batch[1]

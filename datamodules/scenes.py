@@ -3,6 +3,7 @@
 import io
 import math
 import random
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -10,8 +11,9 @@ from typing import NamedTuple
 from PIL import Image, ImageDraw
 
 from patchnet import files
+from patchnet.errors import PatchNetError
+from patchnet.features.cache import cache_folder
 from patchnet.settings import Cache
-from patchnet.tasks.cache import cache_folder
 
 SIDE = 256
 DEMO_IMAGES = 30  # of each class
@@ -64,7 +66,10 @@ def write_scenes(root: Path, count: int, classes: int = len(CLASSES)) -> Path:
 
 
 def demo_folder() -> Path:
-    return write_scenes(cache_folder(Cache()) / "demo-scenes", DEMO_IMAGES)
+    try:
+        return write_scenes(cache_folder(Cache()) / "demo-scenes", DEMO_IMAGES)
+    except PatchNetError:  # a home folder that cannot be written
+        return write_scenes(Path(tempfile.mkdtemp(prefix="demo-scenes-")), DEMO_IMAGES)
 
 
 def _pale(dice: random.Random) -> str:

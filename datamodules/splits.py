@@ -5,30 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Sequence
 from typing import TypeVar
 
-from datamodules.items import Item
-
 T = TypeVar("T")
-
-
-def connected(count: int, pairs: Iterable[tuple[int, int]]) -> list[int]:
-    """For each of `count` rows, the first row that `pairs` connect it with."""
-    parents = list(range(count))
-
-    def find(row: int) -> int:
-        while parents[row] != row:
-            parents[row] = parents[parents[row]]
-            row = parents[row]
-        return row
-
-    for first, second in pairs:
-        low, high = sorted((find(first), find(second)))
-        parents[high] = low
-    return [find(row) for row in range(count)]
-
-
-def same_group(items: Sequence[Item]) -> list[tuple[int, int]]:
-    first: dict[str, int] = {}
-    return [(first.setdefault(item.group, row), row) for row, item in enumerate(items) if item.group is not None]
 
 
 def draw(

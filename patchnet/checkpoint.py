@@ -9,9 +9,9 @@ import torch
 
 from patchnet import files
 from patchnet.errors import PatchNetError
+from patchnet.migration import upgraded
 
-FORMAT = 1
-MODEL_FILE = "model.ckpt"
+FORMAT = 2
 Kind = Literal["scene", "patch"]
 
 
@@ -20,23 +20,19 @@ def header(kind: Kind, description: dict[str, Any]) -> dict[str, Any]:
     return {"patchnet": {"format": FORMAT, "kind": kind, **description}}
 
 
-def save(content: dict[str, Any], path: str | os.PathLike[str]) -> None:
+def save(content: object, path: str | os.PathLike[str]) -> None:
     buffer = io.BytesIO()  # torch's own writer reports a full disk as a bare RuntimeError
     torch.save(content, buffer)
-    files.write(Path(path), buffer.getbuffer())
-
-
-def kind_of(path: str | os.PathLike[str]) -> Kind:
-    return load(path, None)["patchnet"]["kind"]
+    files.write(Path(path).expanduser(), buffer.getbuffer())
 
 
 def load(path: str | os.PathLike[str], kind: Kind | None) -> dict[str, Any]:
     """The checkpoint in a file or a run folder, on the CPU. It must be of this `kind`, if one is given."""
     path = Path(path).expanduser()
     if path.is_dir():
-        path = path / MODEL_FILE
+        path = path / files.MODEL
     if not path.is_file():
-        raise PatchNetError(f"There is no model at {path}; give a finished run's folder or its {MODEL_FILE}.")
+        raise PatchNetError(f"There is no model at {path}; give a finished run's folder or its {files.MODEL}.")
     try:
         content = torch.load(path, map_location="cpu", weights_only=True)
     except PermissionError:
@@ -52,7 +48,7 @@ def load(path: str | os.PathLike[str], kind: Kind | None) -> dict[str, Any]:
         if kind == "scene":
             raise PatchNetError(f"{path} is a PatchNet from `pretrain`; give it to `patchnet fit` as a backbone.")
         raise PatchNetError(f"{path} is a scene classifier from `fit`; a backbone comes from `patchnet pretrain`.")
-    return dict(content)
+    return upgraded(dict(content))
 
 
 def restore(module: torch.nn.Module, state: dict[str, torch.Tensor]) -> None:

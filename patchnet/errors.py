@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+NOT_FINITE = "A network gives NaN or infinity; check its weights, or use precision 32."
+
 
 class PatchNetError(ValueError):
     """Bad input. The message says what was wrong and what to do; the command line prints it without a traceback."""

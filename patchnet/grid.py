@@ -1,47 +1,13 @@
 """Patch geometry: where the boxes lie, and resizing and window pooling as two small matrix products."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from patchnet.errors import PatchNetError
-
-MOST_PATCHES = 100_000
-MOST_PIXELS = 4096
+from patchnet.settings import Grid
 
 
-@dataclass(frozen=True)
-class PatchGrid:
-    """Square patches of an image that is squashed to a square.
-
-    Patches are ordered by size, then plain before mirrored, then by row and column.
-
-    Args:
-        image_size: Side of the squashed image, in pixels.
-        sizes: Sides of the patches.
-        positions: Patches of each size along each side, from edge to edge.
-        mirror: Add each patch's mirror image.
-    """
-
-    image_size: int = 256
-    sizes: tuple[int, ...] = (64, 128, 192)
-    positions: int = 10
-    mirror: bool = True
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "sizes", tuple(self.sizes))
-        if not 8 <= self.image_size <= MOST_PIXELS:
-            raise PatchNetError(f"image_size must be 8 to {MOST_PIXELS}, not {self.image_size}.")
-        if len(set(self.sizes)) != len(self.sizes) or not self.sizes:
-            raise PatchNetError(f"Give one or more patch sizes, each once, not {self.sizes}.")
-        if min(self.sizes) < 1 or max(self.sizes) > self.image_size:
-            raise PatchNetError(f"Patch sizes must be 1 to image_size ({self.image_size}), not {self.sizes}.")
-        if self.positions < 1 or len(self) > MOST_PATCHES:
-            raise PatchNetError(f"positions must give 1 to {MOST_PATCHES} patches an image, not {self.positions}.")
-
-    def __len__(self) -> int:
-        return len(self.sizes) * len(self.flips) * self.positions**2
+class PatchGrid(Grid):
+    """The patches that `settings.Grid` describes, ordered by size, then plain before mirrored, then row and column."""
 
     @property
     def flips(self) -> tuple[bool, ...]:
@@ -71,10 +37,12 @@ class PatchGrid:
 
     def window_weights(self, size: int, cells: int, bins: int, mirrored: bool, like: Tensor) -> Tensor:
         """(positions·bins, cells): the share of each of a map's cells in each of `bins` parts of each window."""
-        offsets = [self.image_size - size - start if mirrored else start for start in self.offsets(size)]
-        scale = cells / self.image_size
-        starts = [(start + part * size / bins) * scale for start in offsets for part in range(bins)]
-        low = torch.tensor(starts, device=like.device, dtype=torch.float32)[:, None]
+        # Computed on the device, as copying a list there would make the host wait.
+        steps = torch.arange(self.positions, device=like.device, dtype=torch.float32)
+        room, scale = self.image_size - size, cells / self.image_size
+        offsets = (steps * room / (self.positions - 1)).round() if self.positions > 1 else steps + room // 2
+        parts = torch.arange(bins, device=like.device, dtype=torch.float32) * (size / bins)
+        low = (((room - offsets if mirrored else offsets)[:, None] + parts) * scale).view(-1, 1)
         edges = torch.arange(cells, device=like.device, dtype=torch.float32)
         overlap = (torch.minimum(low + size / bins * scale, edges + 1) - torch.maximum(low, edges)).clamp_min(0)
         return (overlap / overlap.sum(1, keepdim=True)).to(like.dtype)

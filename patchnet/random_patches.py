@@ -1,43 +1,15 @@
 """Random patches for weak supervision, cut and augmented in one batched call on the images' device."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
-from patchnet.errors import PatchNetError
 from patchnet.grid import resize
 from patchnet.images import unit_range
+from patchnet.settings import Patches
 
 
-@dataclass(frozen=True)
-class RandomPatches:
-    """How training patches are drawn.
-
-    Args:
-        image_size: Side of the squashed image, which `sizes` refer to.
-        sizes: Patch sides, drawn with equal chance.
-        count: Patches from each decoded image.
-        resolution: Side that every patch is resized to.
-        mirror: Mirror half of the patches.
-        jitter: Largest relative change of brightness, contrast and saturation.
-    """
-
-    image_size: int = 256
-    sizes: tuple[int, ...] = (64, 80, 96, 112, 128, 144, 160, 176, 192)
-    count: int = 4
-    resolution: int = 128
-    mirror: bool = True
-    jitter: float = 0.0
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "sizes", tuple(self.sizes))
-        if not self.sizes or min(self.sizes) < 1 or max(self.sizes) > self.image_size:
-            raise PatchNetError(f"Patch sizes must be 1 to image_size ({self.image_size}), not {self.sizes}.")
-        if self.count < 1 or self.resolution < 8 or not 0 <= self.jitter < 1:
-            raise PatchNetError(
-                "Random patches need a count of 1 or more, a resolution of 8 or more and jitter in [0, 1)."
-            )
+class RandomPatches(Patches):
+    """Cuts the patches that `settings.Patches` describes."""
 
     def __call__(self, images: Tensor, training: bool = True) -> Tensor:
         """Images (B, 3, H, W) to patches (B, P, 3, resolution, resolution) in [0, 1].
@@ -49,7 +21,7 @@ class RandomPatches:
             images = resize(images, self.image_size)
         if not training:
             side = sorted(self.sizes)[len(self.sizes) // 2] / self.image_size
-            places = torch.tensor([[0.0, 0], [-1, -1], [1, -1], [-1, 1], [1, 1]], device=images.device)
+            places = torch.tensor([[0.0, 0], [-1, -1], [1, -1], [-1, 1], [1, 1]]).to(images.device, non_blocking=True)
             places = places[: 1 if side == 1 else 5].expand(len(images), -1, -1)
             return self._cut(images, places * (1 - side), torch.full_like(places, side))
         draws = torch.rand(len(images), self.count, 7, device=images.device)
@@ -58,6 +30,11 @@ class RandomPatches:
         across = torch.where(draws[..., 1:2] < 0.5, -sides, sides) if self.mirror else sides
         patches = self._cut(images, (2 * draws[..., 2:4] - 1) * (1 - sides), torch.cat([across, sides], dim=-1))
         return _jittered(patches, 1 + self.jitter * (2 * draws[..., 4:] - 1)) if self.jitter else patches
+
+    @classmethod
+    def nearly_whole(cls, side: int, resolution: int, jitter: float = 0.0) -> "RandomPatches":
+        """One crop of three quarters of the side or more, as in ordinary fine-tuning."""
+        return cls(side, tuple(range(side * 3 // 4, side + 1)), 1, resolution, jitter=jitter)
 
     def _cut(self, images: Tensor, centres: Tensor, extents: Tensor) -> Tensor:
         """`centres` and `extents` are (B, P, 2), as x and y in grid_sample's [-1, 1]."""

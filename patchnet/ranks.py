@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -37,6 +38,32 @@ def gather(item: T) -> list[T]:
     if count() > 1:
         dist.all_gather_object(items, item)
     return items
+
+
+def share(rows: Tensor) -> Tensor:
+    """This rank's part of `rows`, without padding."""
+    return rows[index() :: count()]
+
+
+def interleaved(own: list[T]) -> list[T]:
+    """The list of which each rank has its `share`."""
+    shares = gather(own)
+    return [shares[row % len(shares)][row // len(shares)] for row in range(sum(map(len, shares)))]
+
+
+def in_order(rows: Tensor, values: Tensor) -> Tensor:
+    """Every rank's `values` for its own sorted `rows`, joined in the order of the rows."""
+    if count() == 1:
+        return values
+    parts = [part for part in gather((rows, values.cpu())) if len(part[0])]
+    order = torch.cat([places for places, _ in parts]).argsort()
+    return torch.cat([found for _, found in parts])[order].to(values.device)
+
+
+def agree(module: torch.nn.Module) -> None:
+    """Give every rank the first one's weights, which differ from its own by rounding at most."""
+    if count() > 1:
+        module.load_state_dict(from_first({key: value.cpu() for key, value in module.state_dict().items()}))
 
 
 def from_first(item: T) -> T:

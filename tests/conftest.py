@@ -38,9 +38,11 @@ def run(scenes, tmp_path_factory, private_folders):
     """A finished closed-form run of a tiny model, for tests that only read it."""
     from datamodules import DensePatchDataModule
     from patchnet import fit
-    from tests.tiny import CPU, classifier
+    from tests.tiny import ONE_DEVICE, classifier
 
-    return fit(classifier(), DensePatchDataModule(scenes), tmp_path_factory.mktemp("run"), trainer=CPU, wandb=False)
+    return fit(
+        classifier(), DensePatchDataModule(scenes), tmp_path_factory.mktemp("run"), trainer=ONE_DEVICE, wandb=False
+    )
 
 
 @pytest.fixture
@@ -60,9 +62,9 @@ def command(capsys, tmp_path, monkeypatch):
 @pytest.fixture
 def tiny_backbones(monkeypatch):
     """Every timm name gives a tiny random network of its family, and nothing is downloaded."""
-    from patchnet.nn import zoo
+    from patchnet.backbones import loading
 
-    real = zoo._from_timm
+    real = loading.from_timm
 
     def tiny(name, pretrained, weights, resolution):
         family = next((kind for kind in ("vit", "convnext") if kind in name), "resnet")
@@ -70,4 +72,4 @@ def tiny_backbones(monkeypatch):
             torch.manual_seed(0)
             return real(f"test_{family}", False, None, resolution)
 
-    monkeypatch.setattr(zoo, "_from_timm", tiny)
+    monkeypatch.setattr(loading, "from_timm", tiny)

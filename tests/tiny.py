@@ -5,9 +5,10 @@ from lightning.pytorch import LightningDataModule, Trainer
 from torch.utils.data import DataLoader, TensorDataset
 
 from patchnet import SceneClassifier
+from patchnet import fit as fit_run
 from patchnet.recipes import merged
 
-CPU = {"accelerator": "cpu", "devices": 1}
+ONE_DEVICE = {"accelerator": "cuda" if torch.cuda.is_available() else "cpu", "devices": 1, "precision": 32}
 NETWORK = {"backbone": "test_resnet", "pretrained": False, "resolution": 64, "patch_resolution": 32}
 MODEL = {
     "grid": {"image_size": 64, "sizes": [32, 48], "positions": 3, "mirror": False},
@@ -24,7 +25,7 @@ def classifier(**changes):
 
 def trainer(**options):
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    return Trainer(**{**CPU, **quiet, "enable_model_summary": False, **options})
+    return Trainer(**{**ONE_DEVICE, **quiet, "enable_model_summary": False, **options})
 
 
 def tinted(count, seed):
@@ -52,9 +53,21 @@ class OwnData(LightningDataModule):
 
 
 def weights(module):
-    return {key: value.clone() for key, value in module.state_dict().items() if "training_state" not in key}
+    return {key: value.cpu().clone() for key, value in module.state_dict().items() if "training_state" not in key}
 
 
 def changed(before, module):
     now = module.state_dict()
-    return {key for key, value in before.items() if not torch.equal(value, now[key])}
+    return {key for key, value in before.items() if not torch.equal(value, now[key].cpu())}
+
+
+def quick_fit(model, data, out, epochs=0, **options):
+    """A run without wandb."""
+    return fit_run(
+        model,
+        data,
+        out,
+        trainer={**ONE_DEVICE, "max_epochs": epochs, **options.pop("trainer", {})},
+        wandb=False,
+        **options,
+    )

@@ -1,28 +1,30 @@
 """The papers' baselines, beside any run."""
 
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities.seed import isolate_rng
+from torch import Tensor
 
 from patchnet import catalogue
+from patchnet.data import loaders
+from patchnet.data.plan import FitData
 from patchnet.errors import PatchNetError
+from patchnet.features.runtime import Runtime
 from patchnet.grid import PatchGrid
+from patchnet.nn.encoder import Encoder
 from patchnet.nn.patchnet import PatchNet
-from patchnet.settings import Cache, Head, build
-from patchnet.tasks.cache import cache_folder
+from patchnet.settings import Branch, Grid, Head, build
 from patchnet.tasks.comparison import PROBE, Comparison, Outcome
-from patchnet.tasks.features import Runtime, Split
-from patchnet.tasks.loaders import Splits
 from patchnet.tasks.metrics import Figures
 from patchnet.tasks.patch_classifier import PatchClassifier
 from patchnet.tasks.scene_classifier import SceneClassifier
 
+WHOLE = Branch("average", region="whole", root=False)
 QUIET: dict[str, Any] = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
@@ -46,7 +48,7 @@ class Baselines(Callback):
         names: Sequence[str] = (PROBE,),
         every_n_epochs: int = 0,
         head: Head | Mapping[str, Any] | None = None,
-        grid: PatchGrid | Mapping[str, Any] | None = None,
+        grid: Grid | Mapping[str, Any] | None = None,
         finetune_epochs: int = 6,
         at_end: bool = True,
     ) -> None:
@@ -58,14 +60,16 @@ class Baselines(Callback):
 
     def comparison(self, module: LightningModule) -> Comparison:
         if isinstance(module, SceneClassifier):
-            encoder, head = module.model.encoder, self.head or module.head_settings
-            return Comparison(encoder.networks.by_name, self.grid or encoder.grid, head, module.cache, module.seed)
+            like, head = module.model.encoder, self.head or module.head_settings
+            like = like if self.grid is None else Encoder(like.networks, {PROBE: WHOLE}, self.grid)
+            return Comparison(like, head, module.cache, module.seed)
         if not isinstance(module, PatchClassifier):
             raise PatchNetError("Baselines needs a SceneClassifier or a PatchClassifier.")
         side, sizes = module.image_size, sorted(module.patches.sizes)
         grid = self.grid or PatchGrid(side, tuple(sorted({sizes[0], sizes[len(sizes) // 2], sizes[-1]})), 5, False)
         network = PatchNet(module.backbone, resolution=side, patch_resolution=module.patches.resolution)
-        return Comparison({"main": network}, grid, self.head or Head(), Cache())
+        head = self.head or Head(prior=module.schedule.prior)
+        return Comparison(Encoder({"main": network}, {PROBE: WHOLE}, grid), head, module.cache)
 
     def check(self, module: LightningModule) -> None:
         """Raise now if a name is wrong, and not after the training."""
@@ -73,60 +77,58 @@ class Baselines(Callback):
             self.comparison(module).encoder([PROBE, *(name for name in self.names if name != catalogue.FINETUNE)])
 
     def evaluate(
-        self, module: Any, trainer: Trainer, train: Split, test: Split, names: list[str] | None = None
+        self, module: Any, trainer: Trainer, data: FitData, scored: Tensor | None, names: list[str]
     ) -> dict[str, Outcome]:
-        """Fit these baselines, by default all, to `train` and score them on `test`, with `trainer`'s devices."""
-        names, classes = self.names if names is None else names, len(module.classes)
+        """Fit these baselines with `trainer`'s devices, and score them on these rows, or else on `val`."""
         found = {}
-        with _untouched(module), ExitStack() as stack:
+        with _untouched(module):
             comparison = self.comparison(module)
-            if isinstance(module, PatchClassifier) and trainer.state.fn == "fit" and not trainer.state.finished:
-                # These weights will never be seen again, and nor will their features.
-                scratch = stack.enter_context(tempfile.TemporaryDirectory(dir=cache_folder(comparison.cache)))
-                comparison.cache = replace(comparison.cache, dir=scratch)
+            if scored is None and _is_training(module):  # these weights' features will never be read again
+                comparison.cache = replace(comparison.cache, max_gb=0)
             if encoded := [name for name in names if name != catalogue.FINETUNE]:
-                found = comparison.run(encoded, Runtime.of(trainer), train, test, classes)
-            if catalogue.FINETUNE in names:
-                found[catalogue.FINETUNE] = comparison.finetune(lambda: self._like(trainer), train, test, classes)
+                found = comparison.run(encoded, Runtime.of(trainer), data, scored)
+            if catalogue.FINETUNE in names and scored is not None:
+                found[catalogue.FINETUNE] = comparison.finetune(lambda: self._like(trainer), data, scored)
         return found
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.check(pl_module)
 
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         if self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0:
-            splits = Splits.of_trainer(pl_module)
-            if splits.val is None:
+            if not pl_module.trainer_data().plan.val.any():
                 raise PatchNetError("Watching baselines during training needs a validation split.")
-            names = [name for name in self.names if name != catalogue.FINETUNE]
-            self._report(trainer, pl_module, Split(splits.train, "train"), Split(splits.val, "val"), names)
+            self._report(trainer, pl_module, pl_module.data, None, "val")
 
-    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
         if not self.at_end:
             return
-        datamodule = getattr(trainer, "datamodule", None)
-        if datamodule is not None:
+        if (datamodule := loaders.datamodule_of(trainer)) is not None:
             with isolate_rng():
                 datamodule.setup("fit" if trainer.state.fn == "test" else "test")
+            splits = loaders.loaders_of(datamodule)
+            if pl_module.data is not None:  # in a fit, a DataModule of ours gives features in place of images
+                splits |= {split: part.loader for split, part in pl_module.data.source.parts.items()}
+            data = pl_module.planned(splits, datamodule, Runtime.of(trainer))
         elif trainer.state.fn == "test":
             raise PatchNetError("Baselines are fitted to the training split, so Trainer.test needs a DataModule.")
-        splits = Splits.of_trainer(pl_module)
-        name, loader = ("val", splits.val) if splits.test is None else ("test", splits.test)
-        if loader is None:
+        else:
+            data = pl_module.trainer_data()
+        name, rows = ("test", data.plan.scored) if data.plan.test.any() else ("val", data.plan.training.tuned)
+        if not len(rows):
             raise PatchNetError("Baselines need a test or a validation split to be scored on.")
-        self._report(trainer, pl_module, Split(splits.train, "train"), Split(loader, name), self.names, paired=True)
+        self._report(trainer, pl_module, data if name == "test" else data.with_val_as_test(), rows, name)
 
     def on_test_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.on_fit_end(trainer, pl_module)
 
-    def _report(
-        self, trainer: Trainer, module: Any, train: Split, test: Split, names: list[str], paired: bool = False
-    ) -> None:
-        found = self.evaluate(module, trainer, train, test, names)
+    def _report(self, trainer: Trainer, module: Any, data: FitData, scored: Tensor | None, split: str) -> None:
+        data = data.after_training() if trainer.state.fn == "fit" and _is_training(module) else data
+        found = self.evaluate(module, trainer, data, scored, self.names)
         with _untouched(module):
-            reference = module.scored(test.loader, Runtime.of(trainer)) if paired else None
+            reference = None if scored is None else module.scored(data.source, scored, Runtime.of(trainer))
         self.results = {name: outcome.figures(reference) for name, outcome in found.items()}
-        accuracies = {f"baselines/{name}/{test.name}_accuracy": row["accuracy"] for name, row in self.results.items()}
+        accuracies = {f"baselines/{name}/{split}_accuracy": row["accuracy"] for name, row in self.results.items()}
         for logger in trainer.loggers:
             logger.log_metrics(accuracies, trainer.global_step)
 
@@ -140,8 +142,13 @@ class Baselines(Callback):
             max_epochs=self.finetune_epochs,
             limit_val_batches=0,
             logger=False,
+            use_distributed_sampler=False,
             **QUIET,
         )
+
+
+def _is_training(module: Any) -> bool:
+    return any(weight.requires_grad for backbone in module.backbones for weight in backbone.parameters())
 
 
 @contextmanager

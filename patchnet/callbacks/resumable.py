@@ -41,9 +41,10 @@ class Resumable(Checkpoint):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._reseed(trainer)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        if trainer.is_last_batch or done % trainer.accumulate_grad_batches:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if trainer.is_last_batch or (batch_idx + 1) % trainer.accumulate_grad_batches:
             return
         if ranks.count() == 1 or trainer.global_step % AGREE_EVERY == 0:
             self._save(trainer, due=time.monotonic() - self.saved_at >= self.seconds)

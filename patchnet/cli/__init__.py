@@ -5,9 +5,11 @@ import ctypes
 import logging
 import os
 import platform
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 
 from patchnet import __version__
 from patchnet.errors import PatchNetError, first_line
@@ -30,6 +32,14 @@ Each command has its own --help."""
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
+    if (
+        argv and argv[0].startswith("-") and argv[0] not in ("-h", "--help", "--version")
+    ):  # as in `train.py --config fast`
+        from patchnet.cli.parsing import configs_in
+
+        argv.insert(
+            0, "pretrain" if any(Path(name).name.startswith("pretrain") for name in configs_in([*argv, "-"])) else "fit"
+        )
     listed = "\n".join(f"  {name:10}{about}" for name, (_, about) in COMMANDS.items())
     parser = argparse.ArgumentParser(
         prog="patchnet",
@@ -46,7 +56,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        return int(getattr(import_module(f"patchnet.cli.{COMMANDS[command][0]}"), command)(argv[1:]))
+        home = COMMANDS[command][0]
+        given = import_module("patchnet.cli.parsing").parse(command, argv[1:]) if home == "training" else argv[1:]
+        return int(getattr(import_module(f"patchnet.cli.{home}"), command)(given))
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
@@ -56,17 +68,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(str(error))
     except OSError as error:
         return _fail(f"{error.strerror or first_line(error)}: {error.filename or 'the output'}.")
-    except RuntimeError as error:
-        if type(error).__name__ != "OutOfMemoryError":
+    except (RuntimeError, MemoryError) as error:
+        if not isinstance(error, MemoryError) and not re.search("out of memory|allocate memory|bad_alloc", str(error)):
             raise
-        return _fail("The device is out of memory; lower --data.batch_size, or use a smaller recipe.")
+        return _fail("Out of memory; lower --data.batch_size, or use fewer patches, codewords or a smaller recipe.")
     finally:
         log.removeHandler(handler)
 
 
 def _fail(message: str, code: int = 2) -> int:
-    if os.environ.get("LOCAL_RANK", "0") == "0":
-        print(f"patchnet: {' '.join(message.splitlines())}", file=sys.stderr)
+    """Every process speaks, as the one that fails may be the only one to know why."""
+    rank = next(filter(None, map(os.environ.get, ("RANK", "LOCAL_RANK", "SLURM_PROCID"))), "0")
+    print(f"patchnet{f' (rank {rank})' * (rank != '0')}: {' '.join(message.splitlines())}", file=sys.stderr, flush=True)
     return code
 
 

@@ -102,7 +102,7 @@ def export(argv: list[str]) -> int:
 
     model = load_model(args.model)
     export_onnx(model, out)
-    side = model.encoder.grid.image_size
+    side = model.encoder.image_size
     print(f"Wrote {out}: images (B, 3, {side}, {side}) to probabilities (B, {len(model.classes)}).", file=sys.stderr)
     return 0
 

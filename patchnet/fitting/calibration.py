@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 SHARPNESS = (1e-2, 1e3)  # the range of 1 / temperature
 KNEE = 1 / 6
@@ -19,21 +18,25 @@ def link(outputs: Tensor, knee: Tensor) -> Tensor:
     return torch.asinh((outputs - outputs.mean(-1, keepdim=True)) / knee)
 
 
-def smoothed_loss(logits: Tensor, labels: Tensor) -> Tensor:
-    """Cross-entropy with Laplace's rule of succession: n images show no more certainty than (n + 1) / (n + 2)."""
-    classes = logits.shape[1]
-    return cross_entropy(logits, labels, label_smoothing=min(1.0, classes / (classes - 1) / (len(labels) + 2)))
+def smoothed_loss(logits: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    """The weighted sum of the cross-entropies against `_targets`."""
+    return (weights * (logits.logsumexp(1) - _targets(logits, labels, weights))).sum()
 
 
-def fit_temperature(scores: Tensor, labels: Tensor) -> float:
+def fit_temperature(scores: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
     """The minimiser of `smoothed_loss` for held-out `scores` (n, C), by bisection on its convex slope."""
     scores = scores.detach().float()
-    doubt = 1 / (len(labels) + 2)
-    own = scores.gather(1, labels[:, None])[:, 0]
-    target = ((1 - doubt) * own + doubt * (scores.sum(1) - own) / (scores.shape[1] - 1)).sum()
-    low, high = torch.tensor(SHARPNESS, device=scores.device)
+    target = (weights * _targets(scores, labels, weights)).sum()
+    low, high = (scores.new_full((), end) for end in SHARPNESS)
     for _ in range(18):
         middle = (low * high).sqrt()
-        too_sharp = ((scores * middle).softmax(1) * scores).sum() > target
+        too_sharp = (weights * ((scores * middle).softmax(1) * scores).sum(1)).sum() > target
         low, high = torch.where(too_sharp, low, middle), torch.where(too_sharp, middle, high)
-    return float((low * high).rsqrt())
+    return (low * high).rsqrt()
+
+
+def _targets(scores: Tensor, labels: Tensor, weights: Tensor) -> Tensor:
+    """Each row's mean score under Laplace's rule: n images show no more certainty than (n + 1) / (n + 2)."""
+    doubt = 1 / (weights.sum().square() / weights.square().sum() + 2)
+    own = scores.gather(1, labels[:, None])[:, 0]
+    return (1 - doubt) * own + doubt * (scores.sum(1) - own) / (scores.shape[1] - 1)

@@ -1,6 +1,6 @@
 """Principal components of streamed points."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,8 +8,6 @@ from torch import Tensor
 from patchnet.errors import PatchNetError
 from patchnet.fitting.points import Points, blocks, spread
 from patchnet.ops import exact, product, widest
-
-Reduce = Callable[[Tensor], Tensor]
 
 
 def fit_pca(points: Points, width: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -29,9 +27,9 @@ def fit_pca(points: Points, width: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def sketch_scatter(
-    rows: Callable[[], Iterable[Tensor]], like: Tensor, rank: int, reduce: Reduce, passes: int = 2
+    scatter: Callable[[Tensor], Tensor], like: Tensor, rank: int, passes: int = 2
 ) -> tuple[Tensor, Tensor]:
-    """Leading eigenvectors (W, ≤ rank) and eigenvalues of XᵀX for rows as wide as `like`, too wide to form it.
+    """Leading eigenvectors (W, ≤ rank) and eigenvalues of XᵀX, which `scatter` multiplies by; `like` is a row of X.
 
     This is the randomised Nyström approximation, exact when X has no more than `rank` independent rows.
     """
@@ -39,10 +37,7 @@ def sketch_scatter(
     image = torch.randn(len(like), min(rank, len(like)), generator=generator).to(like)
     for _ in range(passes):
         probe = torch.linalg.qr(image).Q
-        image = torch.zeros_like(image)
-        for block in rows():
-            image += product(block.T, product(block, probe))
-        image = reduce(image)
+        image = scatter(probe)
     values, vectors = _leading(product(probe.T, image), probe.shape[1])
     kept = values > 1e-6 * values[0]
     factor = product(image, (vectors[:, kept] * values[kept].rsqrt()).to(like))  # XᵀX ≈ factor factorᵀ

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from patchnet.errors import PatchNetError, some
-from patchnet.grid import PatchGrid
+from patchnet.grid import PatchGrid, resize
 from patchnet.inference.pictures import OnError, Pictures, batches
 from patchnet.inference.prediction import ranked
-from patchnet.nn.branch import BranchEncoder, Tap
+from patchnet.nn.branch import BranchEncoder
+from patchnet.nn.encoder import FeatureName, Features
 from patchnet.nn.model import SceneModel
 from patchnet.nn.vsad import VSAD
 
@@ -51,10 +52,10 @@ def explain(
 ) -> Iterator[Explanation]:
     if label is not None and label not in model.classes:
         raise PatchNetError(f"The model has no class {label!r}; it has {some(model.classes, 20)}.")
-    cells = [_cells_of(tap) for tap in model.encoder.taps if tap.source.region == "whole"]
+    cells = [_cells_of(tap) for tap in model.encoder.inputs if tap[1].region == "whole"]
     for paths, images in batches(model, pictures, on_error):
         with torch.no_grad():
-            read = model.encoder.read(images, [*model.encoder.taps, *cells])
+            read = model.encoder.compute(images, [*model.encoder.inputs, *cells])
         for index, path in enumerate(paths):
             one = {tap: bags[index : index + 1] for tap, bags in read.items()}
             yield explain_one(model, one, images[index].cpu(), label, path)
@@ -62,11 +63,12 @@ def explain(
 
 @torch.no_grad()
 def explain_one(
-    model: SceneModel, read: dict[Tap, Tensor], image: Tensor, label: str | None, path: str | None = None
+    model: SceneModel, read: Features, image: Tensor, label: str | None, path: str | None = None
 ) -> Explanation:
     """From what the encoder has read of one image."""
     head, branches, side = model.head, model.encoder.branches, model.encoder.grid.image_size
-    inputs = {name: branch.inputs(*(read[tap] for tap in branch.taps)) for name, branch in branches.items()}
+    image = image if image.shape[-1] == side else resize(image.float(), side).byte()
+    inputs = {name: branch.inputs(read) for name, branch in branches.items()}
     codes = {name: branch.aggregation(*inputs[name]) for name, branch in branches.items()}
     outputs = head.outputs(codes)[0]
     scores = head.calibrated(outputs)
@@ -100,7 +102,7 @@ def explain_one(
     )
 
 
-def _by_patch(branch: BranchEncoder, inputs: tuple[Tensor, ...], terms: Tensor) -> Tensor:
+def _by_patch(branch: BranchEncoder, inputs: list[Tensor], terms: Tensor) -> Tensor:
     """Share each entry's term of the score among the patches, as they share that entry before normalisation."""
     layer = branch.aggregation
     # Every encoding is a sum over patches, up to a factor, so each patch can be encoded as a bag of its own.
@@ -125,21 +127,21 @@ def _damped_ratio(terms: Tensor, raw: Tensor) -> Tensor:
     return _ratio(terms, raw) * (raw.abs() / floor.clamp_min(1e-30)).clamp_max(1)
 
 
-def _by_cell(model: SceneModel, branch: BranchEncoder, read: dict[Tap, Tensor], terms: Tensor) -> Tensor:
+def _by_cell(model: SceneModel, branch: BranchEncoder, read: Features, terms: Tensor) -> Tensor:
     """A class activation map: the cells share a whole-image term evenly, but for how each differs from their mean."""
-    tap = branch.taps[0]
+    tap = branch.sources[0]
     if _cells_of(tap) not in read or branch.settings.descriptor != "features" or branch.projection is not None:
         return terms.sum()[None]
-    network, cells = model.encoder.networks[tap.network], read[_cells_of(tap)][0]
-    if tap.source.block == network.last:
+    network, cells = model.encoder.networks[tap[0]], read[_cells_of(tap)][0]
+    if tap[1].layer == network.backbone.last:
         bins = network.backbone.bins
         cells = network.backbone.embed_windows(cells[:, None, None].expand(-1, bins, bins, -1))
     slopes = _ratio(terms, read[tap][0, 0].float())[-cells.shape[1] :]  # a class token, which has no cells, comes first
     return (terms.sum() + ((cells - cells.mean(0)) * slopes).sum(1)) / len(cells)
 
 
-def _cells_of(tap: Tap) -> Tap:
-    return Tap(tap.network, tap.source._replace(region="cells", logits=False))
+def _cells_of(tap: Any) -> FeatureName:
+    return (tap[0], tap[1]._replace(region="cells", logits=False))
 
 
 def _ratio(terms: Tensor, raw: Tensor) -> Tensor:
@@ -164,7 +166,7 @@ def _names(model: SceneModel, name: str) -> list[tuple[str, bool, int]]:
     branch = model.encoder.branches[name]
     if not isinstance(branch.aggregation, VSAD):
         return [(f"{name} {index}", False, index) for index in range(branch.aggregation.codewords)]
-    network = branch.taps[1].network
+    network = branch.sources[1][0]
     objects = model.encoder.networks[network].backbone.origin.classes
     selected = branch.aggregation.selected.tolist()
     return [(objects[index] if objects else f"{network} class {index}", True, index) for index in selected]

@@ -35,7 +35,7 @@ def export_onnx(model: SceneModel, path: str | os.PathLike[str]) -> None:
         raise PatchNetError("Export needs the onnx extra: pip install onnx onnxscript.")
     if any(branch.settings.encoding == "dirichlet" for branch in model.encoder.branches.values()):
         raise PatchNetError("ONNX has no gamma functions, so a model with a Dirichlet branch cannot be exported.")
-    side = model.encoder.grid.image_size
+    side = model.encoder.image_size
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     try:
         with torch.no_grad(), warnings.catch_warnings():

@@ -56,7 +56,7 @@ def batches(
     images: list[Tensor] = []
     on_disk = isinstance(pictures, list) and all(isinstance(item, str | os.PathLike) for item in pictures)
     total = sum(1 for _ in listed(pictures, lambda _: None)) if on_disk or isinstance(pictures, str | Path) else None
-    decoded = _decoded(listed(pictures, on_error), model.encoder.grid.image_size, 2 * size)
+    decoded = _decoded(listed(pictures, on_error), model.encoder.image_size, 2 * size)
     for picture, future in progress(decoded, "images", total, "image"):
         try:
             images.append(future.result())

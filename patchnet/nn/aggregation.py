@@ -1,5 +1,6 @@
 """What the aggregation layers share."""
 
+import inspect
 from typing import Self
 
 import torch
@@ -10,6 +11,7 @@ from patchnet.errors import PatchNetError
 from patchnet.fitting.gaussian import Gaussians
 from patchnet.fitting.points import Points
 from patchnet.ops import Backend, Order
+from patchnet.settings import Branch
 
 
 class Aggregation(nn.Module):
@@ -25,6 +27,8 @@ class Aggregation(nn.Module):
         per_codeword: Also give each codeword's part unit length, before the final L2.
         backend: "matmul" for plain PyTorch, "triton" for the fused kernels, or "auto".
     """
+
+    takes_logits = False  # whether a network's classes are its codewords
 
     def __init__(
         self, width: int, codewords: int, order: Order, root: bool, per_codeword: bool, backend: Backend
@@ -53,6 +57,25 @@ class Aggregation(nn.Module):
 
     def normalise(self, codes: Tensor) -> Tensor:
         return functional.normalise(codes, self.root, self.per_codeword)
+
+    @classmethod
+    def adjusted(cls, settings: Branch) -> Branch:
+        """A branch's settings, with what this encoding fixes or ignores set so."""
+        return settings
+
+    @classmethod
+    def of_branch(cls, settings: Branch, width: int, codewords: int) -> Self:
+        """The layer, with those of a branch's settings that its constructor names."""
+        named = inspect.signature(cls).parameters
+        given = {**vars(settings), "width": width, "codewords": codewords, "soft": settings.encoding == "soft-vlad"}
+        return cls(**{key: value for key, value in given.items() if key in named})
+
+    def from_logits(self, logits: Tensor) -> Tensor:
+        """The second input of a layer that `takes_logits`."""
+        return logits
+
+    def fit_in_branch(self, settings: Branch, inputs: list[Tensor], labels: Tensor, seed: int) -> None:
+        self.fit(*inputs, seed=seed)
 
     def extra_repr(self) -> str:
         return f"width={self.width}, codewords={self.codewords}, order={self.order}"

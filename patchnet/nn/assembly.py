@@ -10,6 +10,7 @@ from patchnet import recipes
 from patchnet.catalogue import baseline_branches
 from patchnet.errors import PatchNetError
 from patchnet.grid import PatchGrid
+from patchnet.nn.branch import classifiers
 from patchnet.nn.encoder import Encoder
 from patchnet.nn.patchnet import PatchNet
 from patchnet.settings import Branch, Network, build
@@ -18,8 +19,10 @@ OneNetwork = str | os.PathLike[str] | nn.Module | Network
 Networks = OneNetwork | Mapping[str, OneNetwork | Mapping[str, Any] | None] | None
 
 
-def assemble(networks: Networks, branches: Mapping[str, Any] | str | None, grid: Any) -> Encoder:
+def assemble(networks: Networks | Encoder, branches: Mapping[str, Any] | str | None, grid: Any) -> Encoder:
     """A network or branch that is None is left out, which lets a flag remove one from a recipe."""
+    if isinstance(networks, Encoder):
+        return networks
     if networks is None:
         default = recipes.load("default")["model"]
         networks, branches, grid = default["networks"], branches or default["branches"], grid or default["grid"]
@@ -35,10 +38,6 @@ def assemble(networks: Networks, branches: Mapping[str, Any] | str | None, grid:
     return Encoder(
         built, {name: build(Branch, branch) for name, branch in branches.items() if branch is not None}, grid
     )
-
-
-def classifiers(networks: Mapping[str, PatchNet]) -> list[str]:
-    return [name for name, network in networks.items() if network.backbone.classes]
 
 
 def patchnet_of(network: OneNetwork | Mapping[str, Any]) -> PatchNet:

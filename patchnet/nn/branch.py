@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from pkgutil import resolve_name
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,15 +11,10 @@ from torch import Tensor, nn
 from patchnet.errors import PatchNetError
 from patchnet.grid import PatchGrid
 from patchnet.nn.aggregation import Aggregation
-from patchnet.nn.average import AveragePooling
-from patchnet.nn.dirichlet import DirichletFisherVector
-from patchnet.nn.fisher import FisherVector
-from patchnet.nn.patchnet import PatchNet, Source
+from patchnet.nn.patchnet import Descriptors, PatchNet
 from patchnet.nn.projection import Projection
-from patchnet.nn.vlad import VLAD
-from patchnet.nn.vsad import VSAD
 from patchnet.ops import working
-from patchnet.settings import Branch
+from patchnet.settings import ENCODINGS, Branch
 
 MOST_CODE_WIDTH = 4_000_000
 
@@ -36,73 +32,66 @@ OF_LOGITS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Tap(NamedTuple):
-    """A source of one named network."""
-
-    network: str
-    source: Source
-
-
 class BranchEncoder(nn.Module):
-    """Turns what its `taps` read, descriptors and for VSAD also logits, into a code (B, code width)."""
+    """Turns its `sources` into a code (B, code width): descriptors, and the logits that assign them if it takes any."""
 
     def __init__(self, settings: Branch, networks: Mapping[str, PatchNet], grid: PatchGrid) -> None:
         super().__init__()
         self.settings = settings = resolved(settings, networks, grid)
         assert settings.network is not None
-        sizes = settings.sizes or ()
-        network = networks[settings.network]
-        of_logits = settings.descriptor in OF_LOGITS
-        block = network.last if of_logits else network.block_at(settings.layer)
-        self.taps = [Tap(settings.network, Source(settings.region, sizes, block, of_logits))]
-        if settings.assignments is not None:
-            self.taps.append(
-                Tap(settings.assignments, Source("patches", sizes, networks[settings.assignments].last, True))
-            )
-        widths = [networks[tap.network].width(tap.source) for tap in self.taps]
-        for tap, width in zip(self.taps, widths):
-            if not width:
-                raise PatchNetError(f"Network {tap.network!r} has no classifier, so it gives no logits; name another.")
+        sizes, network, of_logits = settings.sizes or (), networks[settings.network], settings.descriptor in OF_LOGITS
+        layer = network.layer_at(1 if of_logits else settings.layer)
+        self.sources = [(settings.network, Descriptors(settings.region, sizes, layer, of_logits))]
+        if (assigner := settings.assignments) is not None:
+            self.sources.append((assigner, Descriptors("patches", sizes, networks[assigner].backbone.last, True)))
+        widths = [networks[name].width(wanted) for name, wanted in self.sources]
+        if lacking := [name for (name, _), width in zip(self.sources, widths) if not width]:
+            raise PatchNetError(f"Network {lacking[0]!r} has no classifier, so it gives no logits; name another.")
         width = min(widths[0], settings.width or widths[0])
-        codewords = min(settings.codewords, widths[1]) if settings.encoding == "vsad" else settings.codewords
+        codewords = min([settings.codewords, *widths[1:]])
         if width * codewords * settings.order > MOST_CODE_WIDTH:
             raise PatchNetError(f"A code may be {MOST_CODE_WIDTH} wide; lower the branch's codewords or width.")
         self.projection = Projection(widths[0], width, settings.whiten) if settings.width else None
-        self.aggregation = _aggregation(settings, width, codewords)
+        self.aggregation = layer_of(settings).of_branch(settings, width, codewords)
 
     @property
     def needs_fit(self) -> bool:
-        return self.projection is not None or not isinstance(self.aggregation, AveragePooling)
+        return any(True for _ in self.parameters())
 
-    def descriptors(self, read: Tensor) -> Tensor:
+    def descriptors(self, features: Mapping[Any, Tensor]) -> Tensor:
         """Before the projection."""
-        return (OF_FEATURES | OF_LOGITS)[self.settings.descriptor](read.to(working(read)))
+        found = features[self.sources[0]]
+        return (OF_FEATURES | OF_LOGITS)[self.settings.descriptor](found.to(working(found)))
 
-    def inputs(self, read: Tensor, logits: Tensor | None = None) -> tuple[Tensor, ...]:
+    def inputs(self, features: Mapping[Any, Tensor]) -> list[Tensor]:
         """What the aggregation takes."""
-        descriptors = self.descriptors(read)
+        descriptors = self.descriptors(features)
         descriptors = descriptors if self.projection is None else self.projection(descriptors)
-        return (descriptors,) if logits is None else (descriptors, logits.softmax(-1, dtype=working(logits)))
+        return [descriptors, *(self.aggregation.from_logits(features[name]) for name in self.sources[1:])]
 
-    def forward(self, read: Tensor, logits: Tensor | None = None) -> Tensor:
-        return self.aggregation(*self.inputs(read, logits))
+    def forward(self, features: Mapping[Any, Tensor]) -> Tensor:
+        return self.aggregation(*self.inputs(features))
 
     @torch.no_grad()
-    def fit(self, labels: Tensor, seed: int, read: Tensor, logits: Tensor | None = None) -> None:
+    def fit(self, features: Mapping[Any, Tensor], labels: Tensor, seed: int) -> None:
         """Fit the projection and the codebook to a sample of each image's patches."""
         if self.projection is not None:
-            self.projection.fit(self.descriptors(read))
-        descriptors, *probabilities = self.inputs(read, logits)
-        if isinstance(self.aggregation, VSAD):
-            self.aggregation.fit(descriptors, probabilities[0], labels, selection=self.settings.selection, seed=seed)
-        else:
-            self.aggregation.fit(descriptors, seed=seed)
+            self.projection.fit(self.descriptors(features))
+        self.aggregation.fit_in_branch(self.settings, self.inputs(features), labels, seed)
+
+
+def layer_of(settings: Branch) -> type[Aggregation]:
+    return resolve_name(f"patchnet.nn.{ENCODINGS[settings.encoding]}")
 
 
 def resolved(settings: Branch, networks: Mapping[str, PatchNet], grid: PatchGrid) -> Branch:
     """`settings` with its defaults spelled out and what it ignores cleared, so that equal branches compare equal."""
-    network = settings.network or next(iter(networks))
-    assignments = (settings.assignments or classifying(networks)) if settings.encoding == "vsad" else None
+    network, layer, assignments = settings.network or next(iter(networks)), layer_of(settings), None
+    if layer.takes_logits:
+        if settings.region != "patches":
+            raise PatchNetError(f"The encoding {settings.encoding} needs region: patches.")
+        if (assignments := settings.assignments or next(iter(classifiers(networks)), None)) is None:
+            raise PatchNetError("No network has a classifier; add one, such as resnet18, or use encoding: fisher.")
     for name in (network, assignments):
         if name is not None and name not in networks:
             raise PatchNetError(f"A branch names the network {name!r}, but the networks are {', '.join(networks)}.")
@@ -111,30 +100,9 @@ def resolved(settings: Branch, networks: Mapping[str, PatchNet], grid: PatchGrid
         raise PatchNetError(f"A branch's sizes {sizes} must be among the grid's, {grid.sizes}.")
     if settings.region == "cells" and settings.descriptor in OF_LOGITS:
         raise PatchNetError("The cells of a feature map have no logits; use descriptor: features.")
-    if settings.encoding == "dirichlet":
-        settings = replace(settings, descriptor="log-probabilities", width=None)
-    if settings.region == "whole" and settings.encoding == "average":
-        settings = replace(settings, width=None)
-    return replace(settings, network=network, assignments=assignments, sizes=sizes)
+    return replace(layer.adjusted(settings), network=network, assignments=assignments, sizes=sizes)
 
 
-def classifying(networks: Mapping[str, PatchNet]) -> str:
-    """The name of the first network that gives logits."""
-    for name, network in networks.items():
-        if network.backbone.classes:
-            return name
-    raise PatchNetError("No network has a classifier; add one, such as resnet18.tv_in1k, or use encoding: fisher.")
-
-
-def _aggregation(settings: Branch, width: int, codewords: int) -> Aggregation:
-    root, per_codeword = settings.root, settings.per_codeword
-    match settings.encoding:
-        case "vsad" | "fisher":
-            layer = VSAD if settings.encoding == "vsad" else FisherVector
-            return layer(width, codewords, order=settings.order, root=root, per_codeword=per_codeword)
-        case "vlad" | "soft-vlad":
-            return VLAD(width, codewords, soft=settings.encoding == "soft-vlad", root=root, per_codeword=per_codeword)
-        case "dirichlet":
-            return DirichletFisherVector(width, codewords, root=root, per_codeword=per_codeword)
-        case "average":
-            return AveragePooling(width, root=root, per_codeword=per_codeword)
+def classifiers(networks: Mapping[str, PatchNet]) -> list[str]:
+    """The names of the networks that give logits."""
+    return [name for name, network in networks.items() if network.backbone.classes]

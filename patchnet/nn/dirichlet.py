@@ -1,5 +1,6 @@
 """The Fisher vector of a Dirichlet mixture."""
 
+from dataclasses import replace
 from typing import Self
 
 import torch
@@ -10,6 +11,7 @@ from patchnet.fitting.dirichlet import LEAST_ALPHA, fit_dirichlet_mixture
 from patchnet.fitting.points import Points
 from patchnet.nn.aggregation import Aggregation
 from patchnet.ops import Backend
+from patchnet.settings import Branch
 
 FLOOR = LEAST_ALPHA / 2
 
@@ -29,6 +31,10 @@ class DirichletFisherVector(Aggregation):
         super().__init__(width, codewords, 1, root, per_codeword, backend)
         self.prior_logits = nn.Parameter(torch.zeros(codewords))
         self.log_alphas = nn.Parameter(torch.randn(codewords, width) / width**0.5)
+
+    @classmethod
+    def adjusted(cls, settings: Branch) -> Branch:
+        return replace(settings, descriptor="log-probabilities", width=None)
 
     @property
     def priors(self) -> Tensor:

@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from patchnet import checkpoint
+from patchnet.backbones import rebuild_backbone
 from patchnet.errors import PatchNetError
 from patchnet.grid import PatchGrid
-from patchnet.nn.encoder import Encoder, Frozen
+from patchnet.images.twins import Seen
+from patchnet.nn.encoder import Encoder, Features
 from patchnet.nn.head import LinearHead
 from patchnet.nn.patchnet import PatchNet
-from patchnet.nn.zoo import describe, rebuild_backbone
-from patchnet.settings import Branch, build, plain
+from patchnet.settings import Branch, plain
 
 PREFIX = "model."  # of this module's weights in a checkpoint
 Modules = nn.Module | Mapping[str, nn.Module] | None
@@ -28,7 +30,7 @@ class SceneModel(nn.Module):
         self.encoder = encoder
         self.classes: list[str] = []
         self.head = LinearHead(encoder.widths, 1)
-        self.seen = torch.zeros(0, dtype=torch.long)  # digests of the files that it was fitted and tuned on
+        self.seen = Seen()  # the images that it, or one of its networks, was fitted or tuned on
 
     @property
     def device(self) -> torch.device:
@@ -38,7 +40,7 @@ class SceneModel(nn.Module):
         """Stay in eval mode: BatchNorm's statistics never move, and training starts exactly at the fitted function."""
         return super().train(False)
 
-    def forward(self, batch: Tensor | Frozen) -> Tensor:
+    def forward(self, batch: Tensor | Features) -> Tensor:
         self.require_fitted()
         return self.head(self.encoder(batch))
 
@@ -52,47 +54,51 @@ class SceneModel(nn.Module):
 
     def reassemble(self) -> None:
         """Build the branches anew, unfitted, after a network has changed its classes."""
-        branches = {name: branch.settings for name, branch in self.encoder.branches.items()}
-        self.encoder = Encoder(self.encoder.networks.by_name, branches, self.encoder.grid)
+        self.encoder = self.encoder.with_branches({name: b.settings for name, b in self.encoder.branches.items()})
         self.classes = []
-        self.eval()
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "grid": plain(self.encoder.grid),
+            "networks": {name: plain(network.settings) for name, network in self.encoder.networks.items()},
+            "branches": {name: plain(branch.settings) for name, branch in self.encoder.branches.items()},
+        }
 
     def description(self) -> dict[str, Any]:
-        networks = self.encoder.networks
+        backbones = {name: network.backbone for name, network in self.encoder.networks.items()}
         return {
+            **self.settings(),
             "classes": self.classes,
-            "seen": self.seen,
-            "grid": plain(self.encoder.grid),
-            "networks": {name: plain(network.settings) for name, network in networks.items()},
-            "origins": {name: describe(network.backbone) for name, network in networks.items()},
-            "branches": {name: plain(branch.settings) for name, branch in self.encoder.branches.items()},
+            "image_size": self.encoder.image_size,
+            "origins": {name: asdict(backbone.origin) for name, backbone in backbones.items()},
+            "seen": self.seen._asdict(),
+            "trained_on": {name: backbone.seen._asdict() for name, backbone in backbones.items()},
         }
 
     def restore(self, content: dict[str, Any]) -> None:
         """Take the classes and weights of a checkpoint of the same architecture."""
-        if self.classes != content["patchnet"]["classes"]:
-            self.set_classes(content["patchnet"]["classes"])
-        self.seen = content["patchnet"]["seen"]
-        state = {
-            key.removeprefix(PREFIX): value for key, value in content["state_dict"].items() if key.startswith(PREFIX)
-        }
-        checkpoint.restore(self, state)
+        described, state = content["patchnet"], content["state_dict"].items()
+        if self.classes != described["classes"]:
+            self.set_classes(described["classes"])
+        self.seen = Seen(**described["seen"])
+        for name, seen in described["trained_on"].items():
+            self.encoder.networks[name].backbone.seen = Seen(**seen)
+        checkpoint.restore(self, {key.removeprefix(PREFIX): value for key, value in state if key.startswith(PREFIX)})
 
 
-def rebuild_networks(described: dict[str, Any], modules: Modules) -> dict[str, PatchNet]:
+def rebuild_encoder(described: dict[str, Any], modules: Modules) -> Encoder:
     networks = {}
     for name, settings in described["networks"].items():
         own = modules.get(name) if isinstance(modules, Mapping) else modules
         backbone = rebuild_backbone(described["origins"][name], own.backbone if isinstance(own, PatchNet) else own)
         networks[name] = PatchNet(**{**settings, "backbone": backbone})
-    return networks
+    branches = {name: Branch(**branch) for name, branch in described["branches"].items()}
+    return Encoder(networks, branches, PatchGrid(**described["grid"]), described["image_size"])
 
 
 def load_model(path: str | os.PathLike[str], modules: Modules = None) -> SceneModel:
     """The model in a run folder or checkpoint, on the CPU, without importing Lightning."""
     content = checkpoint.load(path, "scene")
-    described = content["patchnet"]
-    branches = {name: build(Branch, branch) for name, branch in described["branches"].items()}
-    model = SceneModel(Encoder(rebuild_networks(described, modules), branches, PatchGrid(**described["grid"])))
+    model = SceneModel(rebuild_encoder(content["patchnet"], modules))
     model.restore(content)
     return model.eval().requires_grad_(False)

@@ -1,18 +1,19 @@
 """A network applied to every box of a grid."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from patchnet.backbones import load_backbone
 from patchnet.errors import PatchNetError
-from patchnet.grid import MOST_PIXELS, PatchGrid, resize
+from patchnet.grid import PatchGrid, resize
 from patchnet.images import unit_range
-from patchnet.nn.zoo import load_backbone
 from patchnet.settings import Network
+from patchnet.settings.model import MOST_PIXELS
 
 # Input pixels in one call of the network: what suits a CPU's caches, and what fills a GPU.
 CPU_PIXELS = 8 * 224**2
@@ -25,21 +26,24 @@ class Bag(NamedTuple):
     boxes: Tensor  # (N, 4)
 
 
-class View(NamedTuple):
-    """One pass of the network over an image or, if `crop` gives their size, over each of its patches."""
-
-    resolution: int
-    mirrored: bool = False
-    crop: int = 0
-
-
-class Source(NamedTuple):
-    """A set of descriptors that a network gives."""
+class Descriptors(NamedTuple):
+    """Names a set of descriptors or logits (B, n, D) that a network gives."""
 
     region: Literal["patches", "whole", "cells"]
     sizes: tuple[int, ...]
-    block: int
+    layer: int
     logits: bool = False
+
+
+class LayerOutput(NamedTuple):
+    """Names a layer's output in one pass over the whole image."""
+
+    resolution: int
+    mirrored: bool
+    layer: int
+
+
+Feature = Descriptors | LayerOutput
 
 
 class PatchNet(nn.Module):
@@ -69,147 +73,167 @@ class PatchNet(nn.Module):
 
     def forward(self, images: Tensor, grid: PatchGrid | None = None) -> Bag:
         grid = grid or PatchGrid()
-        reading = Reading(self, grid, square(images, grid))
-        source = Source("patches", grid.sizes, self.last)
-        return Bag(reading.read(source), reading.read(source._replace(logits=True)), grid.boxes.to(images.device))
+        wanted = [Descriptors("patches", grid.sizes, self.backbone.last, logits) for logits in (False, True)]
+        found = self.compute(wanted, grid, square(images, grid.image_size))
+        return Bag(found[wanted[0]], found[wanted[1]], grid.boxes.to(images.device))
 
-    @property
-    def last(self) -> int:
-        return self.backbone.depth - 1
+    def layer_at(self, share: float) -> int:
+        return max(0, round(share * len(self.backbone.channels)) - 1)
 
-    def block_at(self, layer: float) -> int:
-        return max(0, round(layer * self.backbone.depth) - 1)
+    def width(self, wanted: Descriptors) -> int:
+        backbone = self.backbone
+        if wanted.logits:
+            return backbone.classes
+        if wanted.layer != backbone.last or wanted.region == "cells":
+            return backbone.channels[wanted.layer]
+        if wanted.region == "whole":
+            return backbone.width + backbone.class_token * backbone.channels[-1]
+        return backbone.width if self.settings.crops else backbone.window_width
 
-    def width(self, source: Source) -> int:
-        if source.logits:
-            return self.backbone.classes
-        if source.block != self.last or source.region == "cells":
-            return self.backbone.block_width(source.block)
-        return self.backbone.whole_width if source.region == "whole" else self.backbone.width
-
-    def view(self, grid: PatchGrid, size: int | None = None, mirrored: bool = False) -> View:
-        """The pass that serves patches of `size`, or the whole image."""
-        wanted, patch = self.settings.resolution, self.settings.patch_resolution
-        cropped = size is not None and self.settings.crops
+    def resolution(self, grid: PatchGrid, size: int | None = None) -> int:
+        """Of the pass that serves patches of `size`, or the whole image."""
+        wanted, patch, crops = self.settings.resolution, self.settings.patch_resolution, self.settings.crops
         if size is not None and patch is not None:
-            wanted = patch if cropped else round(grid.image_size * patch / size)
+            wanted = patch if crops else round(grid.image_size * patch / size)
         if wanted > MOST_PIXELS:
             raise PatchNetError(f"Patches of {size} need the image at {wanted} pixels; lower patch_resolution.")
         # A whole number of cells makes the map cover the image evenly, so boxes agree between networks.
-        stride = self.backbone.stride if self.backbone.tokens or (size is not None and patch and not cropped) else 1
-        return View(max(1, round(wanted / stride)) * stride, mirrored, size if size and cropped else 0)
+        stride = self.backbone.stride if self.backbone.tokens or (size is not None and patch and not crops) else 1
+        return self.backbone.origin.resolution if self.backbone.fixed_size else max(1, round(wanted / stride)) * stride
 
-    def views(self, grid: PatchGrid, source: Source) -> list[tuple[int, View]]:
-        """Each patch size of `source` with the pass that serves it, in the grid's order."""
-        if source.region != "patches":
-            return [(grid.image_size, self.view(grid))]
-        return [(size, self.view(grid, size, flip)) for size in source.sizes for flip in grid.flips]
+    def outputs_for(self, wanted: Descriptors, grid: PatchGrid) -> list[LayerOutput]:
+        """The layers' outputs that these descriptors are made from, in the grid's order. Crops have none."""
+        last, whole = self.backbone.last, self.resolution(grid)
+        if wanted.region == "patches":
+            passes = [(self.resolution(grid, size), flip) for size in wanted.sizes for flip in grid.flips]
+            return [] if self.settings.crops else [LayerOutput(*one, wanted.layer) for one in passes]
+        if wanted.region == "cells" or wanted.layer != last:
+            return [LayerOutput(whole, False, wanted.layer)]
+        with_tokens = self.backbone.class_token and not wanted.logits
+        return [LayerOutput(whole, False, layer) for layer in [last + 1, last][: 1 + with_tokens]]
 
+    def frozen(self, wanted: Descriptors, grid: PatchGrid, depth: int) -> list[Feature] | None:
+        """What to cache for these descriptors while the last `depth` layers train; None if they need the images."""
+        backbone, outputs = self.backbone, self.outputs_for(wanted, grid)
+        deepest = backbone.last - depth
+        if not outputs:
+            is_frozen = not depth or (backbone.resumable and wanted.layer <= deepest)
+            return [Descriptors("patches", (size,), wanted.layer) for size in wanted.sizes] if is_frozen else None
+        if not depth:
+            return list(outputs)
+        can_resume = backbone.resumable and deepest >= 0
+        return [output._replace(layer=min(output.layer, deepest)) for output in outputs] if can_resume else None
 
-def square(images: Tensor, grid: PatchGrid) -> Tensor:
-    """Bytes or floats (B, 3, H, W) as floats at the grid's size."""
-    if images.ndim != 4:
-        raise PatchNetError(f"Images must be a batch (B, 3, H, W), not {tuple(images.shape)}; add [None] for one.")
-    return resize(unit_range(images), grid.image_size)
+    def compute(
+        self, wanted: Iterable[Feature], grid: PatchGrid, images: Tensor | None, known: Mapping[Feature, Tensor] = {}
+    ) -> dict[Feature, Tensor]:
+        """These features of square images. Each pass runs once, from the deepest output that is `known` already."""
+        found, wanted = dict(known), list(wanted)
+        missing = [one for one in wanted if one not in found and _of_features(one) not in found]
+        needed = {
+            out for one in missing for out in ([one] if isinstance(one, LayerOutput) else self.outputs_for(one, grid))
+        }
+        for resolution, mirrored in sorted({output[:2] for output in needed - found.keys()}):
+            layers = [output.layer for output in needed - found.keys() if output[:2] == (resolution, mirrored)]
+            found.update(self._over_image(resolution, mirrored, layers, images, found))
+        if self.settings.crops:
+            patches = [one for one in missing if isinstance(one, Descriptors) and one.region == "patches"]
+            singles = {
+                Descriptors("patches", (size,), one.layer) for one in patches for size in one.sizes
+            } - found.keys()
+            for size in sorted({single.sizes[0] for single in singles}):
+                found.update(self._over_crops(size, [s.layer for s in singles if s.sizes == (size,)], grid, images))
+        return {one: self._descriptors(one, grid, found) for one in wanted}
 
+    def _descriptors(self, wanted: Feature, grid: PatchGrid, found: dict[Feature, Tensor]) -> Tensor:
+        if wanted in found or isinstance(wanted, LayerOutput):
+            return found[wanted]
+        backbone, names = self.backbone, self.outputs_for(wanted, grid)
+        if wanted.region == "patches" and wanted.logits:
+            result = backbone.classify(self._descriptors(_of_features(wanted), grid, found))
+        elif wanted.region == "patches":
+            singles = [found[wanted._replace(sizes=(size,))] for size in wanted.sizes] if not names else []
+            result = torch.cat(singles or self._windows(wanted, grid, names, found), dim=1)
+        else:
+            parts = [found[n] if n.layer > backbone.last else backbone.feature_map(found[n], n.layer) for n in names]
+            if wanted.region == "cells":
+                return parts[0].flatten(1, 2)
+            # What a linear probe reads: the embedding and, beside a class token, the mean token.
+            result = torch.cat([part if part.ndim == 2 else part.mean((1, 2)) for part in parts], dim=1)[:, None]
+            result = backbone.classify(result) if wanted.logits else result
+        return found.setdefault(wanted, result)
 
-class Reading:
-    """One network's work on one batch. Each pass runs once, from the deepest output that is `known` already.
+    def _windows(
+        self, wanted: Descriptors, grid: PatchGrid, names: list[LayerOutput], found: dict[Feature, Tensor]
+    ) -> list[Tensor]:
+        backbone, side, is_last, parts = self.backbone, grid.positions, wanted.layer == self.backbone.last, []
+        maps = {
+            n: backbone.poolable(found[n]) if is_last else backbone.feature_map(found[n], n.layer) for n in set(names)
+        }
+        for size, name in zip((size for size in wanted.sizes for _ in grid.flips), names):
+            cells, bins = maps[name], backbone.bins if is_last else 1
+            _, height, width, channels = cells.shape
+            rows = grid.window_weights(size, height, bins, False, cells) @ cells.flatten(2)
+            windows = grid.window_weights(size, width, bins, name.mirrored, cells) @ rows.unflatten(2, (width, -1))
+            if is_last:
+                windows = windows.reshape(-1, side, bins, side, bins, channels).transpose(2, 3).flatten(0, 2)
+                windows = backbone.embed_windows(windows).unflatten(0, (-1, side, side))
+            parts.append(windows.flatten(1, 2))
+        return parts
 
-    A pass gives each block's output; a pass over crops gives pooled descriptors (B, positions², D) instead.
-    """
-
-    def __init__(
-        self,
-        network: PatchNet,
-        grid: PatchGrid,
-        images: Tensor | None,
-        known: dict[tuple[View, int], Tensor] | None = None,
-        keep: tuple[int, ...] = (),
-    ) -> None:
-        self.network, self.backbone, self.grid, self.images, self.keep = network, network.backbone, grid, images, keep
-        self.known = dict(known or {})
-        self.sources: dict[Source, Tensor] = {}
-
-    def read(self, source: Source) -> Tensor:
-        """(B, n, D)"""
-        if source not in self.sources:
-            self.sources[source] = self._read(source)
-        return self.sources[source]
-
-    def output(self, view: View, block: int) -> Tensor:
-        if (view, block) not in self.known:
-            outputs = self._over_crops(view, block) if view.crop else self._over_image(view, block)
-            self.known.update({(view, index): output for index, output in outputs.items()})
-        return self.known[view, block]
-
-    def _read(self, source: Source) -> Tensor:
-        views = self.network.views(self.grid, source)
-        if source.region == "patches":
-            if source.logits:
-                return self.backbone.classify(self.read(source._replace(logits=False)))
-            return torch.cat([self._patches(size, view, source.block) for size, view in views], dim=1)
-        features = self.output(views[0][1], source.block)
-        if source.region == "cells":
-            return self._map(features, source.block).flatten(1, 2)
-        if source.block == self.network.last and not source.logits:
-            return self.backbone.embed_whole(features)[:, None]
-        pooled = self._pooled(features, source.block)
-        return (self.backbone.classify(pooled) if source.logits else pooled)[:, None]
-
-    def _map(self, features: Tensor, block: int) -> Tensor:
-        cells = self.backbone.as_map(features)
-        # A transformer's last block ends in a norm; without one, a few huge tokens would swamp every window.
-        is_raw = block != self.network.last and (self.backbone.tokens or self.backbone.channels_last)
-        return nn.functional.layer_norm(cells, cells.shape[-1:]) if is_raw else cells
-
-    def _pooled(self, features: Tensor, block: int) -> Tensor:
-        return self.backbone.embed(features) if block == self.network.last else self._map(features, block).mean((1, 2))
-
-    def _patches(self, size: int, view: View, block: int) -> Tensor:
-        if view.crop:
-            return self.output(view, block)
-        cells = self._map(self.output(view, block), block)  # (B, h, w, channels)
-        _, height, width, channels = cells.shape
-        side, bins = self.grid.positions, self.backbone.bins if block == self.network.last else 1
-        rows = self.grid.window_weights(size, height, bins, False, cells) @ cells.flatten(2)
-        windows = self.grid.window_weights(size, width, bins, view.mirrored, cells) @ rows.unflatten(2, (width, -1))
-        if block != self.network.last:
-            return windows.flatten(1, 2)
-        windows = windows.reshape(-1, side, bins, side, bins, channels).transpose(2, 3).flatten(0, 2)
-        return self.backbone.embed_windows(windows).unflatten(0, (-1, side * side))
-
-    def _over_image(self, view: View, block: int) -> dict[int, Tensor]:
-        start = max([0] + [index + 1 for seen, index in self.known if seen == view and index < block])
+    def _over_image(
+        self, resolution: int, mirrored: bool, layers: list[int], images: Tensor | None, found: dict[Feature, Tensor]
+    ) -> dict[Feature, Tensor]:
+        earlier = [layer for layer in range(min(layers)) if LayerOutput(resolution, mirrored, layer) in found]
+        start = earlier[-1] + 1 if earlier and self.backbone.resumable else 0
 
         def run(x: Tensor) -> dict[int, Tensor]:
-            x = x if start else resize(x.flip(-1) if view.mirrored else x, view.resolution)
-            return self.backbone.run(x, start, block + 1, self.keep)
+            return self.backbone.run(x if start else resize(x.flip(-1) if mirrored else x, resolution), layers, start)
 
-        return _in_chunks(run, self.known[view, start - 1] if start else self._images(), view.resolution**2)
+        outputs = _in_chunks(
+            run, found[LayerOutput(resolution, mirrored, start - 1)] if start else images, resolution**2
+        )
+        return {LayerOutput(resolution, mirrored, layer): output for layer, output in outputs.items()}
 
-    def _over_crops(self, view: View, block: int) -> dict[int, Tensor]:
-        offsets, size = self.grid.offsets(view.crop), view.crop
+    def _over_crops(
+        self, size: int, layers: list[int], grid: PatchGrid, images: Tensor | None
+    ) -> dict[Feature, Tensor]:
+        backbone, offsets, resolution = self.backbone, grid.offsets(size), self.resolution(grid, size)
+        count = len(grid.flips) * len(offsets) ** 2
 
         def run(crops: Tensor) -> dict[int, Tensor]:
-            crops = resize(crops.flip(-1) if view.mirrored else crops, view.resolution)
-            outputs = self.backbone.run(crops, 0, max((block, *self.keep)) + 1, (block, *self.keep))
-            return {index: self._pooled(output, index) for index, output in outputs.items()}
+            outputs = backbone.run(resize(crops, resolution), [layer + (layer == backbone.last) for layer in layers])
+            return {
+                min(layer, backbone.last): x if layer > backbone.last else backbone.feature_map(x, layer).mean((1, 2))
+                for layer, x in outputs.items()
+            }
 
         def cut(images: Tensor) -> dict[int, Tensor]:
+            images = resize(images, grid.image_size)
             crops = torch.stack([images[..., y : y + size, x : x + size] for y in offsets for x in offsets], dim=1)
-            pooled = _in_chunks(run, crops.flatten(0, 1), view.resolution**2)
-            return {index: output.unflatten(0, (-1, len(offsets) ** 2)) for index, output in pooled.items()}
+            crops = torch.cat([crops, crops.flip(-1)], dim=1) if grid.mirror else crops
+            pooled = _in_chunks(run, crops.flatten(0, 1), resolution**2)
+            return {layer: output.unflatten(0, (-1, count)) for layer, output in pooled.items()}
 
-        return _in_chunks(cut, self._images(), len(offsets) ** 2 * view.resolution**2 // 4)
-
-    def _images(self) -> Tensor:
-        assert self.images is not None, "an output that was not cached needs the images"
-        return self.images
+        pooled = _in_chunks(cut, images, count * resolution**2 // 4)
+        return {Descriptors("patches", (size,), layer): output for layer, output in pooled.items()}
 
 
-def _in_chunks(run: Callable[[Tensor], dict[int, Tensor]], batch: Tensor, pixels: int) -> dict[int, Tensor]:
+def square(images: Tensor, side: int) -> Tensor:
+    """Bytes or floats (B, 3, H, W) as floats (B, 3, side, side)."""
+    if images.ndim != 4:
+        raise PatchNetError(f"Images must be a batch (B, 3, H, W), not {tuple(images.shape)}; add [None] for one.")
+    return resize(unit_range(images), side)
+
+
+def _of_features(wanted: Feature) -> Feature:
+    """The descriptors that a patch's logits are computed from."""
+    return wanted._replace(logits=False) if isinstance(wanted, Descriptors) and wanted.region == "patches" else wanted
+
+
+def _in_chunks(run: Callable[[Tensor], dict[int, Tensor]], batch: Tensor | None, pixels: int) -> dict[int, Tensor]:
     """`run` on as many items of `pixels` each as the device takes at once."""
+    assert batch is not None, "an output that was not cached needs the images"
     items = max(1, (CPU_PIXELS if batch.device.type == "cpu" else DEVICE_PIXELS) // pixels)
     if torch.compiler.is_compiling() or len(batch) <= items:
         return run(batch)

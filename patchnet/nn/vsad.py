@@ -9,7 +9,8 @@ from patchnet import functional
 from patchnet.errors import PatchNetError
 from patchnet.fitting.codebook import random_codewords, select_codewords, semantic_codebook
 from patchnet.nn.aggregation import Aggregation, GaussianCodebook
-from patchnet.ops import Backend, Order
+from patchnet.ops import Backend, Order, working
+from patchnet.settings import Branch
 
 
 class VSAD(Aggregation):
@@ -18,6 +19,7 @@ class VSAD(Aggregation):
     The K codewords are the classes in `selected`. Their probabilities are not renormalised.
     """
 
+    takes_logits = True
     selected: Tensor
 
     def __init__(
@@ -76,6 +78,12 @@ class VSAD(Aggregation):
         self.codebook.assign(semantic_codebook(points.reshape(-1, self.width), chosen))
         self.selected.copy_(selected)
         return self
+
+    def from_logits(self, logits: Tensor) -> Tensor:
+        return logits.softmax(-1, dtype=working(logits))
+
+    def fit_in_branch(self, settings: Branch, inputs: list[Tensor], labels: Tensor, seed: int) -> None:
+        self.fit(inputs[0], inputs[1], labels, selection=settings.selection, seed=seed)
 
     def _check(self, descriptors: Tensor, probabilities: Tensor) -> None:
         if probabilities.shape[:-1] != descriptors.shape[:-1] or probabilities.shape[-1] < self.codewords:

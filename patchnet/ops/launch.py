@@ -8,7 +8,7 @@ from torch import Tensor
 
 from patchnet.errors import PatchNetError
 
-PATCH_TILE = 64
+ROOMY = 128 * 1024  # bytes of shared memory for a tile of 64 patches; sm_86 and sm_89 have 99 KB, and take 32
 CODEWORD_TILE = 32
 WIDTH_TILE = 128  # up to this width, a tile of posteriors is computed once per kernel
 STEP = 32
@@ -34,7 +34,8 @@ class Launcher:
         self.codewords = codewords
         self.width_tile = min(WIDTH_TILE, max(16, triton.next_power_of_2(self.width)))
         self.width_tiles = _tiles(self.width, self.width_tile)
-        self.patch_tiles = self.bags * _tiles(self.patches, PATCH_TILE)
+        self.patch_tile = 64 if shared_memory(descriptors) >= ROOMY else 32
+        self.patch_tiles = self.bags * _tiles(self.patches, self.patch_tile)
         self.inputs = {name: None if tensor is None else tensor.contiguous() for name, tensor in inputs.items()}
 
     def per_patch(self) -> Tensor:
@@ -46,7 +47,7 @@ class Launcher:
         """Mass (B, K) and moments (B, K, D); the second is (B, K, 0) unless asked for."""
         tiles = (_tiles(self.codewords, CODEWORD_TILE), self.width_tiles)
         wanted = _tiles(PROGRAMS, max(1, self.bags) * tiles[0] * tiles[1])
-        span = max(4, _tiles(self.patches, wanted * PATCH_TILE)) * PATCH_TILE
+        span = max(4, _tiles(self.patches, wanted * self.patch_tile)) * self.patch_tile
         spans = max(1, _tiles(self.patches, span))
         shape = (self.bags, spans, self.codewords)
         s0, s1, s2 = self._empty(*shape), self._empty(*shape, self.width), self._empty(*shape, self.width * second)
@@ -66,7 +67,7 @@ class Launcher:
 
     def _run(self, kernel: Any, grid: tuple[int, ...], **outputs: Tensor | int | None) -> None:
         sizes = {"N": self.patches, "K": self.codewords, "D": self.width}
-        tiles = {"BN": PATCH_TILE, "BK": CODEWORD_TILE, "BD": self.width_tile, "STEP": min(STEP, self.width_tile)}
+        tiles = {"BN": self.patch_tile, "BK": CODEWORD_TILE, "BD": self.width_tile, "STEP": min(STEP, self.width_tile)}
         known = {"X": self.descriptors, **self.inputs, **outputs, **sizes, **tiles}
         if all(grid):
             with torch.cuda.device(self.descriptors.device) if self.descriptors.is_cuda else nullcontext():
@@ -77,6 +78,14 @@ def runs_on(descriptors: Tensor) -> bool:
     import triton
 
     return descriptors.is_cuda or bool(triton.knobs.runtime.interpret)
+
+
+def shared_memory(descriptors: Tensor) -> int:
+    """That one program may use."""
+    if not descriptors.is_cuda:
+        return 0
+    card: Any = torch.cuda.get_device_properties(descriptors.device)
+    return int(card.shared_memory_per_block_optin)
 
 
 def _tiles(length: int, tile: int) -> int:

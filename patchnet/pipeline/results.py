@@ -50,12 +50,24 @@ def cells(metrics: Mapping[str, Any]) -> list[list[str]]:
 
 def caption(metrics: Mapping[str, Any]) -> str:
     if "accuracy" not in metrics:
-        return "There is no test split." + (
-            f" Validation accuracy: {metrics['val']['accuracy']:.1%}." if metrics.get("val") else ""
-        )
+        return (
+            "The networks have trained on every test image." if metrics.get("left_out") else "There is no test split."
+        ) + (f" Validation accuracy: {metrics['val']['accuracy']:.1%}." if metrics.get("val") else "")
     kind = "synthetic test scenes" if metrics.get("synthetic") else "test images"
     repeats = f", {metrics['repeats']} of which repeat an image of another split" if metrics.get("repeats") else ""
-    return f"{metrics['images']:,} {kind}{repeats}; {metrics['classes']} classes."
+    left_out = f" Left out: {metrics['left_out']:,} that the model has seen, or their twins." * bool(
+        metrics.get("left_out")
+    )
+    return f"{metrics['images']:,} {kind}{repeats}; {metrics['classes']} classes.{left_out}"
+
+
+def notes(metrics: Mapping[str, Any]) -> list[str]:
+    """What a reader of the table must know too."""
+    epoch = metrics.get("kept_epoch")
+    kept = (
+        f"epoch {epoch}." if epoch else "epoch 0, the closed form: no later epoch did better on the validation images."
+    )
+    return [] if epoch is None else [f"End-to-end training kept {kept}"]
 
 
 def text(metrics: Mapping[str, Any]) -> str:
@@ -65,7 +77,7 @@ def text(metrics: Mapping[str, Any]) -> str:
         [(str.rjust if index else str.ljust)(cell, max(map(len, column))) for cell in column]
         for index, column in enumerate(columns)
     ]
-    return "\n".join([caption(metrics), *("  ".join(line).rstrip() for line in zip(*padded))])
+    return "\n".join([caption(metrics), *("  ".join(line).rstrip() for line in zip(*padded)), *notes(metrics)])
 
 
 def over_partitions(runs: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from lightning.pytorch import LightningDataModule
 
-from patchnet import checkpoint, recipes
+from patchnet import files, recipes
 from patchnet.callbacks.baselines import Baselines
+from patchnet.data import loaders
+from patchnet.data.plan import Plan
+from patchnet.data.protocols import SceneData
 from patchnet.errors import PatchNetError
-from patchnet.pipeline.session import Plan, Run, Session
+from patchnet.pipeline.session import Options, Run, Session
 from patchnet.pipeline.stages import SceneStages, weak_supervision
 from patchnet.pipeline.trainers import Trainers
 from patchnet.report.pictures import Photographs
 from patchnet.settings import Tracking, Weak, build, plain
-from patchnet.tasks import loaders
-from patchnet.tasks.features import Split
 from patchnet.tasks.patch_classifier import PatchClassifier
 from patchnet.tasks.scene_classifier import SceneClassifier
 
@@ -56,22 +57,21 @@ def fit(
     """
     name = "scene"
     if not isinstance(model, SceneClassifier):
-        name, recipe = Path(model).stem, recipes.load(model)
+        name, recipe = Path(model).stem, recipes.of_fit(model)
         trainer = {**recipe.get("trainer", {}), **(trainer or {})}
         weak = weak if isinstance(weak, Weak) else recipes.merged(recipe.get("weak", {}), weak or {})
         baselines = Baselines(**recipe["baselines"]) if baselines is None and "baselines" in recipe else baselines
         model = SceneClassifier.from_recipe(model)
     weak = build(Weak, weak)
     config = config or {"name": name, "model": model.settings(), "trainer": _scalars(trainer), "weak": weak}
-    plan = _plan(out, resume, trainer, baselines, wandb, save_minutes, model.seed, config)
-    plan.baselines.check(model)
-    session = Session(model, datamodule, plan)
+    options = _options(out, resume, trainer, baselines, wandb, save_minutes, model.seed, config)
+    options.baselines.check(model)
+    session = Session(model, datamodule, options)
     stages = SceneStages(session, model, weak)
-    if metrics := session.folder.finished():
-        own = model.model.encoder.networks.by_name
-        return Run(session.folder.path, SceneClassifier.load_from_checkpoint(session.folder.path, modules=own), metrics)
-    with session.open():
-        return Run(session.folder.path, model, stages.run())
+    with session.open() as metrics:
+        if metrics:
+            model = SceneClassifier.load_from_checkpoint(session.folder.path, modules=model.model.encoder.networks)
+        return Run(session.folder.path, model, metrics or stages.run())
 
 
 def pretrain(
@@ -93,19 +93,19 @@ def pretrain(
     if not isinstance(model, PatchClassifier):
         torch.manual_seed(seed)
         model = PatchClassifier(**recipe.get("model", {}))
+    model.take_patches(datamodule)
     config = config or {"name": recipes.PRETRAIN, "model": model.settings(), "trainer": _scalars(trainer), "seed": seed}
-    session = Session(model, datamodule, _plan(out, resume, trainer, baselines, wandb, save_minutes, seed, config))
+    session = Session(model, datamodule, _options(out, resume, trainer, baselines, wandb, save_minutes, seed, config))
     if not session.trainers.train:
         raise PatchNetError("Pretraining needs trainer.max_epochs or trainer.max_steps above 0.")
-    if metrics := session.folder.finished():
-        found = PatchClassifier.load_from_checkpoint(session.folder.path, modules=model.backbone)
-        return Run(session.folder.path, found, metrics)
-    session.plan.baselines.check(model)
-    with session.open():
-        weak_supervision(session, model, session.folder.path / checkpoint.MODEL_FILE)
-        session.compare()
-        metrics = session.finish(Photographs(session.data.test, model.classes), model.backbone.width)
-    return Run(session.folder.path, model, metrics)
+    session.options.baselines.check(model)
+    with session.open() as metrics:
+        path = session.folder.path
+        if metrics:
+            return Run(path, PatchClassifier.load_from_checkpoint(path, modules=model.backbone), metrics)
+        weak_supervision(session, model, path / files.MODEL)
+        session.compare(session.options.baselines.names)
+        return Run(path, model, session.finish(Photographs(session.data), model.backbone.width))
 
 
 def test(
@@ -115,27 +115,35 @@ def test(
     trainer: Settings = None,
     baselines: Names = None,
 ) -> dict[str, Any]:
-    """A fitted model's figures on the test split, as in metrics.json. Baselines are fitted to the training split."""
+    """A fitted model's figures, as in metrics.json, on the test images that are new to it.
+
+    Baselines are fitted to the training split.
+    """
     trainers, chosen = Trainers(trainer), _baselines(baselines)
     chosen.check(model)
-    if getattr(datamodule, "classes", None) == []:
-        datamodule.classes = list(model.classes)  # type: ignore[attr-defined]
-    trainers.prepare(datamodule, model)
-    loader = loaders.one_loader(datamodule.test_dataloader())
-    if loader is None:
-        raise PatchNetError("There are no test images.")
-    if loaders.class_names(datamodule, loader) not in (None, model.classes):
-        raise PatchNetError("The data's classes are not the model's; give the DataModule `classes=model.classes`.")
-    train = loaders.Splits.of(datamodule).train if chosen.names else None
-    scored = model.scored(loader, trainers.runtime)
-    found = (
-        {} if train is None else chosen.evaluate(model, trainers.first, Split(train, "train"), Split(loader, "test"))
-    )
-    about = {"classes": len(model.classes), "repeats": getattr(datamodule, "repeats", 0)}
-    return {**scored.figures(), **about, "baselines": {name: one.figures(scored) for name, one in found.items()}}
+    seen = model.model.seen if isinstance(model, SceneClassifier) else model.trained_on
+    trainers.prepare(datamodule, model, seen)
+    is_ours = isinstance(datamodule, SceneData)
+    splits = loaders.loaders_of(datamodule, loaders.SPLITS if chosen.names or is_ours else ("test",))
+    data = model.planned(splits, datamodule, trainers.runtime) if "test" in splits else None
+    rows = () if data is None else Plan.of(data.source, model.classes, seen).scored
+    left_out = getattr(datamodule, "left_out", 0) + (0 if data is None else int(data.plan.test.sum()) - len(rows))
+    if data is None or not isinstance(rows, torch.Tensor) or not len(rows):
+        seen_all = f"The model has seen all {left_out} images, or their twins; test it on other photographs."
+        raise PatchNetError(seen_all if left_out else "There are no test images.")
+    scored = model.scored(data.source, rows, trainers.runtime)
+    found = chosen.evaluate(model, trainers.first, data, rows, chosen.names)
+    return {
+        **scored.figures(),
+        "per_class": scored.by_class(model.classes),
+        "classes": len(model.classes),
+        "repeats": int(data.plan.repeated[rows].sum()),
+        "left_out": left_out,
+        "baselines": {name: outcome.figures(scored) for name, outcome in found.items()},
+    }
 
 
-def _plan(
+def _options(
     out: Place | None,
     resume: bool,
     trainer: Settings,
@@ -144,10 +152,10 @@ def _plan(
     save_minutes: float,
     seed: int,
     config: Mapping[str, Any],
-) -> Plan:
+) -> Options:
     tracking = None if wandb is False else build(Tracking, None if wandb is True else wandb)
     rest = {key: value for key, value in plain(config).items() if key != "name"}
-    return Plan(config["name"], out, resume, trainer, _baselines(baselines), tracking, save_minutes, seed, rest)
+    return Options(config["name"], out, resume, trainer, _baselines(baselines), tracking, save_minutes, seed, rest)
 
 
 def _baselines(baselines: Names) -> Baselines:

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -13,24 +14,23 @@ import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
-from patchnet import checkpoint, ranks
+from patchnet import files, ranks
 from patchnet.callbacks.baselines import Baselines
 from patchnet.callbacks.progress import Progress
 from patchnet.callbacks.resumable import Resumable
 from patchnet.callbacks.tracking import RunLogger
+from patchnet.data import loaders
+from patchnet.data.stage import StageData, epoch_loader
 from patchnet.errors import PatchNetError
+from patchnet.features.cache import digest
 from patchnet.pipeline import results
-from patchnet.pipeline.run_folder import REPORT, RunFolder
+from patchnet.pipeline.run_folder import RunFolder
+from patchnet.pipeline.state import Stage
 from patchnet.pipeline.trainers import Trainers
 from patchnet.report.pictures import Photographs
 from patchnet.report.run_page import write_report
 from patchnet.settings import Tracking, plain
-from patchnet.tasks import loaders
 from patchnet.tasks.base import Task
-from patchnet.tasks.cache import digest
-from patchnet.tasks.comparison import Outcome
-from patchnet.tasks.features import Split
-from patchnet.tasks.metrics import Figures, Scored, paired_difference
 
 M = TypeVar("M", bound=Task)
 
@@ -43,7 +43,7 @@ class Run(Generic[M]):
 
 
 @dataclass(frozen=True)
-class Plan:
+class Options:
     """How a run is made and kept, apart from its model and data."""
 
     name: str
@@ -58,144 +58,109 @@ class Plan:
 
 
 class Session:
-    def __init__(self, module: Task, datamodule: LightningDataModule, plan: Plan) -> None:
-        self.module, self.datamodule, self.plan, self.started = module, datamodule, plan, time.perf_counter()
-        self.trainers = Trainers(plan.trainer)
+    def __init__(self, module: Task, datamodule: LightningDataModule, options: Options) -> None:
+        self.module, self.datamodule, self.options, self.started = module, datamodule, options, time.perf_counter()
+        self.trainers = Trainers(options.trainer)
         self.runtime = self.trainers.runtime
-        self.folder = RunFolder(plan.out, plan.name, plain(plan.config), plan.resume)
+        self.folder = RunFolder(options.out, options.name, plain(options.config), options.resume)
         self.logger: RunLogger | None = None
 
     @contextmanager
-    def open(self) -> Iterator[None]:
-        """Check the data, and only then claim the folder and start the log."""
+    def open(self) -> Iterator[dict[str, Any] | None]:
+        """Check the data, and only then claim the folder and start the log. Gives the metrics of a finished run."""
         with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(self.plan.seed)  # a DataModule that draws its splits must draw the same ones again
+            torch.manual_seed(self.options.seed)  # a DataModule that draws its splits must draw the same ones again
             self.trainers.prepare(self.datamodule, self.module)
-        self.data = data = loaders.Splits.of(self.datamodule)
-        self.train = self.everything = Split(data.train, "train")
-        self.val = None if data.val is None else Split(data.val, "val")
-        self.test = None if data.test is None else Split(data.test, "test")
-        if data.val is not None and getattr(self.datamodule, "val_is_drawn", False):
-            self.everything = Split(loaders.joined(data.train, data.val), "train")
-        self.digests = loaders.digests(self.datamodule, "train", "val")
-        self.folder.claim(
-            digest(data.classes, self.digests, [loaders.size(x) for x in (data.train, data.val, data.test)])
-        )
-        self.folder.state["seconds"]["data"] = time.perf_counter() - self.started
-        failed = True
+            if "train" not in (splits := loaders.loaders_of(self.datamodule)):
+                raise PatchNetError("There are no training images; the data needs a train split.")
+            self.data = source, plan = self.module.planned(splits, self.datamodule, self.runtime, refit=True)
+        images = () if source.random else (source.listing.digests, plan.groups)
+        failed, mistaken = True, False
         try:
-            if self.plan.tracking is not None:
-                self.logger = RunLogger(
-                    self.plan.tracking, self.folder.path, self.folder.state["id"], self.folder.config
-                )
+            finished = self.folder.claim(digest(plan.classes, plan.labels, plan.train, plan.val, *images))
+            self.state = self.folder.state
+            self.state.seconds["data"] = time.perf_counter() - self.started
+            if self.options.tracking is not None and not finished:
+                logger = RunLogger(self.options.tracking, self.folder.path, self.folder.id, self.folder.config)
+                self.logger = logger if logger.has_started else None
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", PossibleUserWarning)  # advice on workers and on modules in eval mode
-                warnings.filterwarnings("ignore", ".*LeafSpec")  # Lightning's own use of torch
-                yield
+                warnings.filterwarnings("ignore", ".*(LeafSpec|You have overridden `on_before_batch_transfer`)")
+                yield finished
             failed = False
         except PatchNetError:
-            self._close(failed)
-            self.folder.abandon()
+            mistaken = True
             raise
         finally:
-            self._close(failed)
-
-    def done(self, stage: str) -> bool:
-        return stage in self.folder.state["stages"]
+            if self.logger is not None:
+                self.logger.close(failed)
+            self.folder.release(abandon=mistaken)
 
     @contextmanager
     def timed(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        self.folder.state["seconds"][name] = time.perf_counter() - start
+        self.runtime.synchronise()
+        self.state.seconds[name] = time.perf_counter() - start
 
     def learn(self, stage: str, module: Task, **changes: Any) -> None:
         """Train `module`, from this stage's last checkpoint if there is one."""
-        plan, last = self.plan, self.folder.progress / f"{stage}-last.ckpt"
-        callbacks = [Progress(results.STAGE_TITLES[stage]), Resumable(last, plan.save_minutes, plan.seed)]
-        if plan.baselines.every_n_epochs and module is self.module:
-            callbacks.append(plan.baselines)
+        options, saved, (source, plan) = self.options, self.folder.progress / f"{stage}-last.ckpt", self.data
+        callbacks = [Progress(results.STAGE_TITLES[stage]), Resumable(saved, options.save_minutes, options.seed)]
+        if options.baselines.every_n_epochs and module is self.module:
+            callbacks.append(options.baselines)
         if self.logger is not None:
             self.logger.begin(stage)
-        trainer = self.trainers.make(*callbacks, logger=self.logger, default_root_dir=self.folder.path, **changes)
-        train, start = (
-            loaders.by_epoch(self.data.train, module, plan.seed),
-            last if ranks.on_first(last.exists) else None,
-        )
-        trainer.fit(module, train, self.data.val, ckpt_path=start, weights_only=True)
+        changes.update(logger=self.logger, last=module is self.module, default_root_dir=self.folder.path)
 
-    def record(self, stage: str, module: Task, path: Path, val: Figures | None, test: Scored | None) -> None:
+        def loader(split: str) -> loaders.Loader | None:
+            is_train = split == "train"
+            rows, load = (
+                plan.training.fitted if is_train else plan.training.tuned,
+                partial(source.load, augmented=is_train),
+            )
+            seed = options.seed if is_train else None
+            return (
+                (module.cached_loader(split) or epoch_loader(source, rows, load, module, seed)) if len(rows) else None
+            )
+
+        module.data, start = self.data, saved if ranks.on_first(saved.exists) else None
+        trainer = self.trainers.make(*callbacks, **changes)
+        trainer.fit(module, StageData(loader, source.hooks), ckpt_path=start, weights_only=True)
+
+    def record(self, name: str, stage: Stage, module: Task, path: Path) -> None:
         """Mark a stage as finished, with its module saved at `path`."""
         ranks.on_first(lambda: module.save(path))
-        entry = {"val": val, "test": test and tuple(test), "history": module.history}
-        self.folder.save(stages={**self.folder.state["stages"], stage: entry})
+        self.state.stages[name] = stage
+        self.folder.save()
 
-    def keep_baselines(self, found: Mapping[str, Outcome]) -> None:
-        plain_data = {name: (tuple(scored), *rest) for name, (scored, *rest) in found.items()}
-        self.folder.save(baselines={**self.folder.state.get("baselines", {}), **plain_data})
-
-    def compare(self) -> None:
-        """Fit and score the baselines that are not yet."""
-        names = [name for name in self.plan.baselines.names if name not in self.folder.state.get("baselines", {})]
-        if names and self.test is not None:
-            with self.timed("baselines"):
-                found = self.plan.baselines.evaluate(
-                    self.module, self.trainers.first, self.everything, self.test, names
-                )
-            self.keep_baselines(found)
+    def compare(self, names: list[str], title: str = "baselines") -> None:
+        """Fit and score those of these baselines that are not yet, on the networks as they now are."""
+        names, scored = [name for name in names if name not in self.state.baselines], self.data.plan.scored
+        if names and len(scored):
+            with self.timed(title):
+                found = self.options.baselines.evaluate(self.module, self.trainers.first, self.data, scored, names)
+            self.state.baselines.update(found)
+            self.folder.save()
 
     def finish(self, photographs: Photographs, code_width: int) -> dict[str, Any]:
-        stages = self.folder.state["stages"]
-        last = list(stages.values())[-1]
-        scored = last["test"] and Scored(*last["test"])
-        metrics = self._metrics(scored, code_width)
+        return ranks.on_first(lambda: self._publish(photographs, code_width))
 
-        def publish() -> None:
-            curves = {
-                results.STAGE_TITLES[name]: stage["history"] for name, stage in stages.items() if stage["history"]
-            }
-            table = results.caption(metrics), results.cells(metrics)
-            with self.timed("report"):
-                write_report(self.folder.path / REPORT, *table, self.module.classes, scored, curves, photographs)
-            if self.logger is not None:
-                self.logger.log_results(metrics, results.rows(metrics))
-                if scored is not None:
-                    self.logger.log_confusion(scored, self.module.classes)
-                mistakes = [(mistake.image, mistake.caption) for mistake in photographs.mistakes(scored)]
-                self.logger.log_extras(mistakes, self.folder.path / checkpoint.MODEL_FILE)
-
-        ranks.on_first(publish)
-        self.folder.finish(metrics)
+    def _publish(self, photographs: Photographs, code_width: int) -> dict[str, Any]:
+        state, plan, classes, scored = self.state, self.data.plan, self.module.classes, self.state.last.test
+        about = {"code_width": code_width, "synthetic": getattr(self.datamodule, "synthetic", False)}
+        about |= {"repeats": int(plan.repeated[plan.scored].sum()), "left_out": int(plan.test.sum()) - len(plan.scored)}
+        curves = {results.STAGE_TITLES[name]: stage.history for name, stage in state.stages.items() if stage.history}
+        with self.timed("report"):
+            metrics = state.metrics(classes) | about
+            texts = [results.caption(metrics), *results.notes(metrics)]
+            write_report(
+                self.folder.path / files.REPORT, texts, results.cells(metrics), classes, scored, curves, photographs
+            )
+        self.folder.finish(metrics := state.metrics(classes) | about)
+        if self.logger is not None:
+            self.logger.log_results(metrics, results.rows(metrics))
+            if scored is not None:
+                self.logger.log_confusion(scored, classes)
+            self.logger.log_extras(photographs.mistakes(scored), self.folder.path / files.MODEL)
         return metrics
-
-    def _metrics(self, scored: Scored | None, code_width: int) -> dict[str, Any]:
-        state, stages, baselines = self.folder.state, {}, {}
-        seconds = state["seconds"]
-        seconds["total"] = sum(value for name, value in seconds.items() if name != "total")
-        if scored is not None:
-            for name, stage in state["stages"].items():
-                own = Scored(*stage["test"])
-                is_the_model = name == list(state["stages"])[-1]
-                paired = {} if is_the_model else paired_difference(own.correct, scored.correct)
-                stages[name] = {**own.figures(), **paired, "seconds": seconds[name]}
-            for name, (pair, *rest) in state.get("baselines", {}).items():
-                baselines[name] = Outcome(Scored(*pair), *rest).figures(scored)
-        by_stage = {name: stage["val"] for name, stage in state["stages"].items() if stage["val"]}
-        return {
-            **({} if scored is None else scored.figures()),
-            "classes": len(self.module.classes),
-            "code_width": code_width,
-            "synthetic": getattr(self.datamodule, "synthetic", False),
-            "repeats": getattr(self.datamodule, "repeats", 0),
-            "stages": stages,
-            "baselines": baselines,
-            "val": {**list(state["stages"].values())[-1]["val"], "stages": by_stage}
-            if list(state["stages"])[-1] in by_stage
-            else {},
-            "seconds": seconds,
-        }
-
-    def _close(self, failed: bool) -> None:
-        logger, self.logger = self.logger, None
-        if logger is not None:
-            logger.close(failed)

@@ -8,15 +8,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from patchnet.data.plan import FitData
+from patchnet.features.stream import FeatureStream
 from patchnet.grid import resize
 from patchnet.images import unit_range
-from patchnet.inference.explanation import Box, Codeword, explain_one
+from patchnet.inference.explanation import Box, explain_one
 from patchnet.nn.model import SceneModel
-from patchnet.progress import progress
 from patchnet.report.pages import in_context
-from patchnet.tasks import loaders
-from patchnet.tasks.cache import digest
-from patchnet.tasks.features import Features
 from patchnet.tasks.metrics import Scored
 
 MISTAKES = 24
@@ -36,64 +34,62 @@ class Gallery(NamedTuple):
 
 
 class Photographs:
-    """The test images by row. A stream has no rows, and a PatchClassifier no codewords; they give nothing."""
+    """Of the scored test images. Without a model and its features there are no codewords."""
 
-    def __init__(
-        self,
-        loader: loaders.Loader | None,
-        classes: list[str],
-        model: SceneModel | None = None,
-        features: Features | None = None,
-    ) -> None:
-        self.loader, self.classes, self.model, self.features = loader, classes, model, features
-        self.items = None if loader is None else loaders.indices(loader)
+    def __init__(self, data: FitData, stream: FeatureStream | None = None, model: SceneModel | None = None) -> None:
+        self.source, self.rows, self.classes, self.stream, self.model = (
+            data.source,
+            data.plan.scored,
+            data.plan.classes,
+            stream,
+            model,
+        )
 
     def mistakes(self, scored: Scored | None) -> list[Mistake]:
-        if scored is None or not self.items:
+        if scored is None:
             return []
         sureness, guesses = scored.scores.softmax(1).max(1)
-        wrong = (~scored.correct).nonzero()[:, 0]
+        wrong, names = (~scored.correct).nonzero()[:, 0], self.classes
         return [
             Mistake(
-                as_image(self._image(row), 160),
-                f"{self.classes[scored.labels[row]]}, taken for {self.classes[guesses[row]]} ({sureness[row]:.0%})",
+                as_image(self._image(int(self.rows[place])), 160),
+                f"{names[scored.labels[place]]}, taken for {names[guesses[place]]} ({sureness[place]:.0%})",
             )
-            for row in wrong[sureness[wrong].argsort(descending=True)[:MISTAKES]].tolist()
+            for place in wrong[sureness[wrong].argsort(descending=True)[:MISTAKES]].tolist()
         ]
 
     def galleries(self, scored: Scored | None) -> Iterator[tuple[str, list[Gallery]]]:
         """From the test images that each class scores highest."""
-        model = self.model
-        if scored is None or not self.items or model is None:
+        model, stream = self.model, self.stream
+        if (
+            scored is None
+            or model is None
+            or stream is None
+            or all(f.region == "whole" for _, f in model.encoder.inputs)
+        ):
             return
-        if all(branch.settings.region == "whole" for branch in model.encoder.branches.values()):
-            return
-        labels = scored.labels.unique()[:EXPLAINED].tolist()
-        for label in progress(labels, "report", unit="class"):
-            rows = (scored.labels == label).nonzero()[:, 0]
-            best = rows[scored.scores[rows].log_softmax(1)[:, label].argsort(descending=True)]
-            chosen = best[: min(PATCHES, EXPLAINED // len(labels))].tolist()
-            found: dict[str, list[tuple[float, Image.Image, Box]]] = defaultdict(list)
-            for row in chosen:
-                image, codewords = self._explained(model, row, self.classes[label])
-                for codeword in codewords:
-                    found[codeword.name].append((codeword.contribution, image, codeword.box))
-            totals = {name: sum(part for part, _, _ in parts) / len(chosen) for name, parts in found.items()}
+        labels, chosen = scored.labels.unique()[:EXPLAINED].tolist(), []
+        for label in labels:
+            places = (scored.labels == label).nonzero()[:, 0]
+            best = places[scored.scores[places].log_softmax(1)[:, label].argsort(descending=True)]
+            chosen.append(self.rows[best[: min(PATCHES, EXPLAINED // len(labels))]])
+        found: dict[int, dict[str, list[tuple[float, Image.Image, Box]]]] = defaultdict(lambda: defaultdict(list))
+        for rows, frozen in stream.batches(torch.cat(chosen), "report"):
+            with torch.no_grad():
+                features = model.encoder.compute(frozen)
+            for index, row in enumerate(rows.tolist()):
+                label, image = self.source.listing.labels[row], self._image(row)
+                one = {name: bags[index : index + 1] for name, bags in features.items()}
+                shown = as_image(image, model.encoder.grid.image_size)
+                for codeword in explain_one(model, one, image, self.classes[label]).nameable():
+                    found[label][codeword.name].append((codeword.contribution, shown, codeword.box))
+        for label, rows_of_class in zip(labels, chosen):
+            totals = {name: sum(part[0] for part in parts) / len(rows_of_class) for name, parts in found[label].items()}
             strongest = sorted((name for name in totals if totals[name] > 0), key=lambda name: -totals[name])
-            yield self.classes[label], [Gallery(n, totals[n], _strip(found[n])) for n in strongest[:CODEWORDS]]
+            yield self.classes[label], [Gallery(n, totals[n], _strip(found[label][n])) for n in strongest[:CODEWORDS]]
 
     def _image(self, row: int) -> Tensor:
-        assert self.loader is not None and self.items is not None
-        return loaders.unpack(self.loader.collate_fn([self.loader.dataset[self.items[row]]]))[0][0]
-
-    def _explained(self, model: SceneModel, row: int, label: str) -> tuple[Image.Image, list[Codeword]]:
-        assert self.features is not None
-        image = self._image(row)
-        frozen = self.features.cache.read([digest(image)])
-        batch = image[None].to(model.device) if frozen is None else {e: x.to(model.device) for e, x in frozen.items()}
-        with torch.no_grad():
-            explanation = explain_one(model, model.encoder.read(batch), image, label)
-        return as_image(image, model.encoder.grid.image_size), explanation.nameable()
+        return self.source.images(self.source.load([row]))[0][0].cpu()
 
 
 def as_image(pixels: Tensor, side: int) -> Image.Image:

@@ -16,7 +16,7 @@ BINS = 10
 
 def write_report(
     path: Path,
-    caption: str,
+    texts: list[str],
     table: list[list[str]],
     classes: list[str],
     scored: Scored | None,
@@ -31,7 +31,7 @@ def write_report(
     ]
     page = render(
         "report",
-        caption=caption,
+        texts=texts,
         table=table,
         classes=classes,
         curves=curves,
@@ -47,10 +47,9 @@ def _confusion(scored: Scored, classes: list[str]) -> dict[str, Any]:
     images, usual = Counter(scored.labels.tolist()), {}
     for (label, guess), count in reversed(cells.most_common()):
         if label != guess:
-            usual[label] = f"{classes[guess]} ({count})"
-    by_class = [
-        (cells[label, label] / count, classes[label], count, usual.get(label, "")) for label, count in images.items()
-    ]
+            usual[classes[label]] = f"{classes[guess]} ({count})"
+    found = scored.by_class(classes).items()
+    by_class = [(one["accuracy"], name, one["images"], one["interval"], usual.get(name, "")) for name, one in found]
     return {
         "cells": [
             (label, guess, count, count / images[label]) for (label, guess), count in cells.most_common(MOST_CELLS)

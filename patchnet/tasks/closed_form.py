@@ -1,123 +1,125 @@
-"""Stage 2: projections, codebooks and the head, from cached features."""
+"""Stage 2: projections and codebooks from a sample, then every image's code, then the head."""
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from patchnet import ranks
-from patchnet.errors import PatchNetError
-from patchnet.nn.branch import Tap
+from patchnet.data.plan import FitData, Roles
+from patchnet.errors import NOT_FINITE, PatchNetError
+from patchnet.features.cache import cache_folder
+from patchnet.features.codes import collect
+from patchnet.features.runtime import Runtime
+from patchnet.features.stream import FeatureStream
+from patchnet.fitting.head import Examples, fit_head
+from patchnet.fitting.sampling import evenly
+from patchnet.nn.encoder import Encoder, FeatureName, Features
 from patchnet.nn.head import LinearHead
-from patchnet.nn.model import SceneModel
-from patchnet.progress import progress
-from patchnet.settings import Head
-from patchnet.tasks.codes import Codes
-from patchnet.tasks.features import Features, Split
-from patchnet.tasks.head_fit import fit_head
+from patchnet.progress import log, progress
+from patchnet.settings import Cache, Head
 from patchnet.tasks.metrics import Scored
-from patchnet.tasks.sampling import stratified
 
-SAMPLE_IMAGES = 4096
+SAMPLE_IMAGES = 2048
 SAMPLE_PATCHES = 50_000
 
 
-class Coder:
-    """Fits and runs the branches of one encoder on its cached features. `seconds` adds up each branch's own time."""
+class Fitted(NamedTuple):
+    head: LinearHead
+    held_out: Scored  # of every training and validation image, by a head that was not fitted to it
+    val: Scored | None  # of those that the plan validates on
 
-    def __init__(self, features: Features, seed: int = 0) -> None:
-        self.features, self.encoder, self.seed = features, features.encoder, seed
+
+class ClosedForm:
+    """Fits and runs the branches of one encoder. `seconds` adds up each branch's own time, on a CPU."""
+
+    def __init__(
+        self, encoder: Encoder, data: FitData, cache: Cache, runtime: Runtime, depths: Mapping[str, int] = {}
+    ) -> None:
+        self.encoder, self.plan, self.runtime, self.folder = encoder, data.plan, runtime, cache_folder(cache)
+        self.stream = FeatureStream(encoder, data.source, cache, runtime, depths)
+        self.rows = (data.plan.train | data.plan.val).nonzero()[:, 0]
         self.seconds: dict[str, float] = defaultdict(float)
+        self.codes: dict[str, Tensor] = {}
 
-    def fit_branches(self, train: Split) -> None:
-        branches = {name: branch for name, branch in self.encoder.branches.items() if branch.needs_fit}
-        if not branches:
-            return
-        rows = stratified(train.labels, SAMPLE_IMAGES, self.seed)
-        sample = self._sample(train, rows, list(dict.fromkeys(tap for b in branches.values() for tap in b.taps)))
-        for name, branch in progress(branches.items(), "codebooks", unit="branch"):
-            with self.timed(name):
-                branch.fit(train.labels[rows], self.seed, *(sample[tap] for tap in branch.taps))
-        share(self.encoder.branches)
+    def encode(self, fitted: Tensor, seed: int) -> None:
+        """Fit the branches to a sample of the `fitted` rows, and code all training and validation images."""
+        if branches := {name: branch for name, branch in self.encoder.branches.items() if branch.needs_fit}:
+            rows = fitted[evenly(self.plan.labels[fitted], SAMPLE_IMAGES, seed)]
+            sample = self._sample(
+                rows, list(dict.fromkeys(name for b in branches.values() for name in b.sources)), seed
+            )
+            for name, branch in progress(branches.items(), "codebooks", unit="branch"):
+                with self._timed(name):
+                    branch.fit(sample, self.plan.labels[rows], seed)
+            del sample
+            ranks.agree(self.encoder.branches)
+        own = ranks.share(self.rows)
+        self.codes = collect(self._coded(own, "codes"), own, self.encoder.widths, self.runtime, self.folder)
 
-    def batches(self, split: Split) -> Iterator[dict[str, Tensor]]:
-        for frozen in self.features.batches(split, f"codes ({split.name})"):
-            with self.features.runtime.inference():
-                read, codes = self.encoder.read(frozen), {}
-                for name, branch in self.encoder.branches.items():
-                    with self.timed(name):
-                        codes[name] = branch(*(read[tap] for tap in branch.taps))
-            yield codes
-
-    def codes(self, split: Split) -> Codes:
-        folder, device = self.features.cache.root.parent, self.features.runtime.device
-        return Codes(split, self.encoder.widths, folder, device).extend(self.batches(split))
+    def head(self, names: Sequence[str], roles: Roles, settings: Head) -> Fitted:
+        """On these branches."""
+        plan, rows, device = self.plan, self.rows, self.runtime.device
+        fitted, tuned, validated = (torch.isin(rows, part) for part in roles)
+        if not tuned.any():
+            log.warning("A network has trained on all these images, so the head is not tuned; add a validation split.")
+        examples = Examples(plan.labels[rows], plan.groups[rows], fitted, tuned, len(plan.classes))
+        found = fit_head([self.codes[name] for name in names], examples, settings, device)
+        head = LinearHead({name: self.encoder.widths[name] for name in names}, len(plan.classes))
+        head.load_state_dict({key: getattr(found, key) for key in head.state_dict()})
+        ranks.agree(head)
+        val = Scored(found.scores[validated & found.fair], examples.labels[validated & found.fair])
+        return Fitted(head.to(device), Scored(found.scores, examples.labels), val if len(val.labels) else None)
 
     @torch.no_grad()
-    def scores(self, split: Split, *heads: LinearHead) -> list[Scored]:
-        """Each head's scores, from one pass."""
-        found = [[torch.zeros(0, len(head.bias))] for head in heads]
-        for codes in self.batches(split):
-            for scores, head in zip(found, heads):
-                scores.append(head(codes).cpu())
-        check_labels(split, len(heads[0].bias))
-        return [Scored(split.in_order(torch.cat(scores)), split.labels) for scores in found]
+    def scores(self, rows: Tensor, *heads: LinearHead) -> list[Scored]:
+        """Each head's scores of these rows, from one pass."""
+        own, widths = ranks.share(rows), {str(index): len(head.bias) for index, head in enumerate(heads)}
+        scores = (
+            (found, dict(zip(widths, (head(codes) for head in heads)))) for found, codes in self._coded(own, "scores")
+        )
+        stored = [
+            ranks.in_order(own, x).cpu() for x in collect(scores, own, widths, self.runtime, self.folder).values()
+        ]
+        if not all(x.isfinite().all() for x in stored):
+            raise PatchNetError(NOT_FINITE)
+        return [Scored(x, self.plan.labels[rows]) for x in stored]
+
+    def _coded(self, rows: Tensor, title: str) -> Iterator[tuple[np.ndarray, dict[str, Tensor]]]:
+        for found, frozen in self.stream.batches(rows, title):
+            with self.runtime.inference():
+                features, codes = self.encoder.compute(frozen), {}
+                for name, branch in self.encoder.branches.items():
+                    with self._timed(name):
+                        codes[name] = branch(features)
+            yield found, codes
+
+    def _sample(self, rows: Tensor, names: list[FeatureName], seed: int) -> Features:
+        """The same few patches of each named feature, for each of `rows`: (images, patches, D)."""
+        own, each = rows[torch.isin(rows, ranks.share(self.rows))], -(-SAMPLE_PATCHES // len(rows))
+        sample, order = {}, own.numpy()
+        for found, frozen in self.stream.batches(own, "sample", keep=True):
+            with self.runtime.inference():
+                features = self.encoder.compute(frozen, names)
+            places, picks = self.runtime.moved(torch.from_numpy(order.searchsorted(found))), dict[int, Tensor]()
+            for name, bags in features.items():
+                count, width = bags.shape[1:]
+                if count not in picks:  # drawn by row, so that batches and ranks make no difference
+                    drawn = [np.random.default_rng([seed % 2**32, row]).permutation(count)[:each] for row in found]
+                    picks[count] = self.runtime.moved(torch.from_numpy(np.stack(drawn)))[..., None]
+                if name not in sample:
+                    sample[name] = bags.new_empty(len(own), min(each, count), width, dtype=torch.float32)
+                sample[name].index_copy_(0, places, bags.take_along_dim(picks[count], 1).float())
+        nothing = torch.zeros(0, device=self.runtime.device)
+        return {name: ranks.in_order(own, sample.get(name, nothing)) for name in names}
 
     @contextmanager
-    def timed(self, name: str) -> Iterator[None]:
+    def _timed(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
         self.seconds[name] += time.perf_counter() - start
-
-    def _sample(self, train: Split, rows: Tensor, taps: list[Tap]) -> dict[Tap, Tensor]:
-        """The same few patches of every tap, for each of `rows`: (images, patches, D)."""
-        places = torch.isin(train.rows, rows).nonzero()[:, 0]
-        own, each, done = train.rows[places], -(-SAMPLE_PATCHES // len(rows)), 0
-        sample: dict[Tap, Tensor] = defaultdict(lambda: torch.zeros(0, device=self.features.runtime.device))
-        for frozen in self.features.batches(train, "sample", places):
-            with self.features.runtime.inference():
-                read = self.encoder.read(frozen, taps)
-            for tap, bags in read.items():
-                count, patches, width = bags.shape
-                if tap not in sample:
-                    sample[tap] = bags.new_empty(len(own), min(each, patches), width, dtype=torch.float32)
-                for place, bag in enumerate(bags, done):
-                    generator = torch.Generator().manual_seed(self.seed * 1_000_003 + int(own[place]))
-                    sample[tap][place] = bag[torch.randperm(patches, generator=generator)[:each].to(bag.device)]
-            done += count
-        return {tap: train.in_order(sample[tap], own) for tap in taps}
-
-
-def fit_closed_form(
-    model: SceneModel, coder: Coder, head: Head, train: Split, val: Split | None, classes: list[str] | None
-) -> Scored:
-    """Fit `model`, and give its scores on images that it was not fitted to.
-
-    `val` is only for a model whose backbone has trained on `train`'s labels; see `fit_head`.
-    """
-    classes = classes or [str(index) for index in range(int(train.labels.max()) + 1)]
-    check_labels(train, len(classes))
-    if len(train.labels.unique()) < 2:
-        raise PatchNetError("A classifier needs training images of at least two classes.")
-    coder.fit_branches(train)
-    fitted = LinearHead(model.encoder.widths, len(classes)).to(model.device)
-    unseen = fit_head(fitted, head, coder.codes(train), None if val is None else coder.codes(val))
-    assert unseen is not None
-    share(fitted)
-    model.classes, model.head = classes, fitted
-    return unseen
-
-
-def check_labels(split: Split, classes: int) -> None:
-    if split.labels.min() < 0 or split.labels.max() >= classes:
-        found = f"{int(split.labels.min())} to {int(split.labels.max())}"
-        raise PatchNetError(f"The {split.name} labels run from {found}, but the model has classes 0 to {classes - 1}.")
-
-
-def share(module: torch.nn.Module) -> None:
-    """Give every rank the first one's weights, which differ from its own by rounding at most."""
-    if ranks.count() > 1:
-        module.load_state_dict(ranks.from_first({key: value.cpu() for key, value in module.state_dict().items()}))

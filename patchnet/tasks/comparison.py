@@ -2,26 +2,23 @@
 
 import copy
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from lightning.pytorch import Trainer
+from torch import Tensor
 
 from patchnet.catalogue import baseline_branches
-from patchnet.grid import PatchGrid
-from patchnet.nn.assembly import classifiers
-from patchnet.nn.branch import resolved
+from patchnet.data.plan import FitData
+from patchnet.data.stage import StageData, epoch_loader
+from patchnet.features.runtime import Runtime
+from patchnet.nn.branch import classifiers, resolved
 from patchnet.nn.encoder import Encoder
-from patchnet.nn.head import LinearHead
-from patchnet.nn.patchnet import PatchNet
 from patchnet.progress import progress
 from patchnet.random_patches import RandomPatches
 from patchnet.settings import Branch, Cache, Head
-from patchnet.tasks import loaders
-from patchnet.tasks.closed_form import Coder
-from patchnet.tasks.features import Features, Runtime, Split
-from patchnet.tasks.head_fit import fit_head
+from patchnet.tasks.closed_form import ClosedForm
 from patchnet.tasks.metrics import Figures, Scored, paired_difference
 from patchnet.tasks.patch_classifier import PatchClassifier
 
@@ -40,47 +37,50 @@ class Outcome(NamedTuple):
 
 @dataclass
 class Comparison:
-    """What all baselines share. Only `train` is ever fitted to."""
+    """What all baselines share: the networks and grid of `like`, and the settings of their heads."""
 
-    networks: Mapping[str, PatchNet]
-    grid: PatchGrid
+    like: Encoder
     head: Head
     cache: Cache
     seed: int = 0
 
-    def encoder(self, names: list[str]) -> tuple[Encoder, dict[str, list[str]]]:
-        """One encoder with each distinct branch once, and the branches of each baseline."""
-        keys: dict[Branch, str] = {}
-        members = {}
-        for name in names:
-            branches = baseline_branches(name, list(self.networks), classifiers(self.networks), self.grid.sizes)
-            spelled = [resolved(branch, self.networks, self.grid) for branch in branches.values()]
-            members[name] = list(dict.fromkeys(keys.setdefault(branch, str(len(keys))) for branch in spelled))
-        return Encoder(self.networks, {key: branch for branch, key in keys.items()}, self.grid).eval(), members
+    def branches(self, name: str) -> list[Branch]:
+        networks, grid = self.like.networks, self.like.grid
+        found = baseline_branches(name, list(networks), classifiers(networks), grid.sizes)
+        return list(dict.fromkeys(resolved(branch, networks, grid) for branch in found.values()))
 
-    def run(self, names: list[str], runtime: Runtime, train: Split, test: Split, classes: int) -> dict[str, Outcome]:
-        encoder, members = self.encoder(names)
-        coder = Coder(Features(encoder.to(runtime.device), self.cache, runtime), self.seed)
-        coder.features.extract(train, test)
-        coder.fit_branches(train)
-        codes, heads, seconds = coder.codes(train), [], []
+    def encoder(self, names: list[str]) -> Encoder:
+        """With each distinct branch once."""
+        return self.like.with_branches({repr(branch): branch for name in names for branch in self.branches(name)})
+
+    def run(self, names: list[str], runtime: Runtime, data: FitData, scored: Tensor | None) -> dict[str, Outcome]:
+        """Fit the baselines as the model is fitted, and score them on these rows, or else on the validation images."""
+        closed = ClosedForm(self.encoder(names), data, self.cache, runtime)
+        roles, fits, seconds = data.plan.closed_form(hold_out=scored is None), [], []
+        closed.encode(roles.fitted, self.seed)
         for name in progress(names, "baselines", unit="head"):
-            start = time.perf_counter()
-            heads.append(LinearHead({key: encoder.widths[key] for key in members[name]}, classes).to(runtime.device))
-            fit_head(heads[-1], Head() if name == PROBE else self.head, codes)
+            start, head = time.perf_counter(), Head(prior=self.head.prior) if name == PROBE else self.head
+            fits.append(closed.head([repr(branch) for branch in self.branches(name)], roles, head))
             seconds.append(time.perf_counter() - start)
+        found = [fit.val for fit in fits] if scored is None else closed.scores(scored, *(fit.head for fit in fits))
         return {
-            name: Outcome(scored, len(head.weight), own + sum(coder.seconds[key] for key in members[name]))
-            for name, scored, head, own in zip(names, coder.scores(test, *heads), heads, seconds)
+            name: Outcome(one, len(fit.head.weight), own + sum(closed.seconds[key] for key in fit.head.widths))
+            for name, one, fit, own in zip(names, found, fits, seconds)
+            if one is not None
         }
 
-    def finetune(self, trainer: Callable[[], Trainer], train: Split, test: Split, classes: int) -> Outcome:
+    def finetune(self, trainer: Callable[[], Trainer], data: FitData, scored: Tensor) -> Outcome:
         """A copy of the first classifier, or else of the first network, trained on nearly whole images."""
-        start, side = time.perf_counter(), self.grid.image_size
-        network = self.networks[(classifiers(self.networks) or list(self.networks))[0]]
-        crops = RandomPatches(side, tuple(range(side * 3 // 4, side + 1)), 1, network.view(self.grid).resolution)
-        model, fresh = PatchClassifier(copy.deepcopy(network.backbone), patches=crops, classes=classes), trainer()
-        fresh.fit(model, loaders.shuffled(train.loader, model, self.seed))
+        start, networks, source = time.perf_counter(), self.like.networks, data.source
+        network, fresh = networks[(classifiers(networks) or list(networks))[0]], trainer()
+        crops = RandomPatches.nearly_whole(self.like.image_size, network.resolution(self.like.grid))
+        model = PatchClassifier(copy.deepcopy(network.backbone), schedule={"prior": self.head.prior}, patches=crops)
+        model.data, outer = data, source.hooks and source.hooks.trainer
+        rows = data.plan.closed_form().fitted
+        loaders = {"train": epoch_loader(source, rows, source.load, model, self.seed)}
+        fresh.fit(model, StageData(loaders.get, source.hooks))
+        if source.hooks:
+            source.hooks.trainer = outer  # type: ignore[assignment]
         return Outcome(
-            model.scored(test.loader, Runtime.of(fresh)), network.backbone.width, time.perf_counter() - start
+            model.scored(source, scored, Runtime.of(fresh)), network.backbone.width, time.perf_counter() - start
         )

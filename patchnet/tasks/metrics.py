@@ -1,6 +1,7 @@
 """Accuracies, their intervals and calibration."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,14 +20,23 @@ class Scored(NamedTuple):
     def correct(self) -> Tensor:
         return self.scores.argmax(1) == self.labels
 
+    def by_class(self, classes: Sequence[str]) -> dict[str, Figures]:
+        """Of each class that has images: their number, the accuracy and its 95% interval."""
+        images, right = (x.bincount(minlength=len(classes)).tolist() for x in (self.labels, self.labels[self.correct]))
+        return {
+            name: {"images": count, "accuracy": hits / count, "interval": wilson_interval(hits / count, count)}
+            for name, count, hits in zip(classes, images, right)
+            if count
+        }
+
     def figures(self) -> Figures:
         """What metrics.json holds for one model on one split."""
         scores, labels, classes = self.scores, self.labels, self.scores.shape[1]
-        accuracy = float(multiclass_accuracy(scores, labels, classes, average="micro"))
-        per_class = multiclass_accuracy(scores, labels, classes, average="none")
+        accuracy, counts = int(self.correct.sum()) / len(labels), labels.bincount()
+        per_class = labels[self.correct].bincount(minlength=len(counts))[counts > 0] / counts[counts > 0]
         return {
             "accuracy": accuracy,
-            "mean_class_accuracy": float(per_class[labels.unique()].mean()),
+            "mean_class_accuracy": float(per_class.mean()),
             "top5_accuracy": float(multiclass_accuracy(scores, labels, classes, "micro", top_k=min(5, classes))),
             "interval": wilson_interval(accuracy, len(labels)),
             "calibration_error": float(multiclass_calibration_error(scores.softmax(1), labels, classes)),

@@ -2,22 +2,24 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any, Self
 
 import torch
+from timm.scheduler import StepLRScheduler
+from timm.scheduler.scheduler import Scheduler
 from torch import Tensor, nn
-from torchmetrics import MeanMetric
 
-from patchnet import checkpoint, ranks
-from patchnet.errors import PatchNetError
+from patchnet import checkpoint
+from patchnet.backbones import Backbone, load_backbone
+from patchnet.backbones.loading import restored_backbone
+from patchnet.data import loaders
 from patchnet.images import check_range
-from patchnet.nn.backbone import Backbone
-from patchnet.nn.zoo import describe, load_backbone, rebuild_backbone
-from patchnet.progress import progress
+from patchnet.images.twins import Seen
 from patchnet.random_patches import RandomPatches
-from patchnet.settings import Network, Schedule, build, plain
-from patchnet.tasks import loaders
+from patchnet.settings import Network, Patches, Schedule, build, plain
 from patchnet.tasks.base import Task
+from patchnet.tasks.optimised import Groups, MakeOptimizer, MakeScheduler
 
 FRESH_HEAD_RATE = 10  # under AdamW, a new classifier learns this much faster than the pretrained layers below it
 
@@ -32,8 +34,10 @@ class PatchClassifier(Task):
         pretrained: Start from timm's weights instead of from scratch.
         weights: A local file of weights to start from.
         schedule: The optimiser and its rates.
-        patches: How to cut whole images.
+        patches: How to cut whole images, unless a RandomPatchDataModule says so.
         classes: The class names or their number; by default, the training data's.
+        optimizer: Makes an optimiser from parameter groups, in place of the schedule's.
+        lr_scheduler: Makes a scheduler from that optimiser.
     """
 
     def __init__(
@@ -42,17 +46,18 @@ class PatchClassifier(Task):
         pretrained: bool = True,
         weights: str | None = None,
         schedule: Schedule | Mapping[str, Any] | None = None,
-        patches: RandomPatches | Mapping[str, Any] | None = None,
+        patches: Patches | Mapping[str, Any] | None = None,
         classes: Sequence[str] | int | None = None,
+        optimizer: MakeOptimizer = None,
+        lr_scheduler: MakeScheduler = None,
     ) -> None:
-        super().__init__()
+        super().__init__(optimizer, lr_scheduler)
         self.schedule, self.patches = build(Schedule, schedule), build(RandomPatches, patches)
         source = backbone if isinstance(backbone, nn.Module) else os.fspath(backbone)
         self.backbone: Backbone = load_backbone(source, pretrained, weights, Network.resolution)
-        self.backbone.checkpointing = self.schedule.checkpointing
+        self.backbone.checkpointing, self.balanced = self.schedule.checkpointing, self.schedule.prior == "balanced"
         self.head_rate = FRESH_HEAD_RATE if (pretrained or weights) and self.schedule.optimiser == "adamw" else 1
         self._classes: list[str] = []
-        self.accuracies = nn.ModuleDict({"patch": MeanMetric(), "vote": MeanMetric()})
         self._logits = torch.compile(self.backbone.forward) if self.schedule.compile else self.backbone.forward
         if classes is not None:
             self.set_classes([str(name) for name in (range(classes) if isinstance(classes, int) else classes)])
@@ -63,13 +68,10 @@ class PatchClassifier(Task):
     ) -> Self:
         """The model in a run folder or checkpoint. A module of your own must be passed again as `modules`."""
         content = checkpoint.load(checkpoint_path, "patch")
-        described = content["patchnet"]
-        backbone = rebuild_backbone(described["origin"], modules)
+        backbone, settings = restored_backbone(content, modules), content["patchnet"]
         model = cls(
-            backbone, schedule=described["schedule"], patches=described["patches"], classes=backbone.origin.classes
+            backbone, schedule=settings["schedule"], patches=settings["patches"], classes=backbone.origin.classes
         )
-        checkpoint.restore(model, content["state_dict"])
-        backbone.seen = described["seen"]
         return model.to(map_location or "cpu").eval()
 
     @property
@@ -81,93 +83,93 @@ class PatchClassifier(Task):
         return self.patches.image_size
 
     @property
-    def trained_on(self) -> Tensor:
-        return self.backbone.seen
+    def backbones(self) -> list[Backbone]:
+        return [self.backbone]
+
+    @property
+    def lr(self) -> float:
+        """The schedule's rate, under the name that Lightning's `lr_find` sets."""
+        return self.schedule.rate
+
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        self.schedule = replace(self.schedule, rate=rate)
 
     def settings(self) -> dict[str, Any]:
         architecture = self.backbone.origin.architecture
         return {"backbone": architecture, "schedule": plain(self.schedule), "patches": plain(self.patches)}
 
     def header(self) -> dict[str, Any]:
-        return checkpoint.header(
-            "patch", {"origin": describe(self.backbone), "seen": self.backbone.seen, **self.settings()}
-        )
+        origin, seen = asdict(self.backbone.origin), self.backbone.seen._asdict()
+        return checkpoint.header("patch", {"origin": origin, "seen": seen, **self.settings()})
 
     def set_classes(self, classes: list[str]) -> None:
         if classes and self.backbone.origin.classes != classes:
             self.backbone.replace_classifier(classes)
         self._classes = classes
 
-    def note_files(self, datamodule: object) -> None:
-        self.backbone.seen = torch.cat([self.backbone.seen, loaders.digests(datamodule, "train")]).unique()
+    def take_patches(self, datamodule: object) -> None:
+        if isinstance(patches := getattr(datamodule, "patches", None), RandomPatches):
+            self.patches = patches
 
     def setup(self, stage: str) -> None:
-        if stage == "fit":
-            if not self.classes:
-                splits = loaders.Splits.of_trainer(self)
-                self.set_classes(splits.classes or _numbered_classes(splits.train))
-            self.note_files(getattr(self.trainer, "datamodule", None))
-            self.train().requires_grad_(True)
+        if stage != "fit":
+            return
+        self.take_patches(datamodule := loaders.datamodule_of(self.trainer))
+        train = None if self.data else loaders.loaders_in_fit(self.trainer).get("train")
+        names = train and loaders.indices(train) is None and (self.classes or loaders.class_names(datamodule, train))
+        if names:  # a stream may be endless, so it is not read ahead where its classes are known
+            classes, seen = names, Seen(complete=False)
+        else:
+            data = self.trainer_data()
+            classes, seen = list(data.plan.classes), data.seen(data.plan.training.fitted)
+        self.set_classes(classes)
+        self.backbone.seen = self.backbone.seen.joined(seen)
+        self.train().requires_grad_(True)
 
     def forward(self, images: Tensor) -> Tensor:
         """Logits (B, P, C) of each patch."""
         patches = images if images.ndim == 5 else self.patches(images, self.training)
-        return self._logits(patches.flatten(0, 1)).unflatten(0, patches.shape[:2]).float()
+        flat = patches.flatten(0, 1)
+        # BatchNorm cannot train on one value, which a last batch of one patch may come down to.
+        logits = self._logits(torch.cat([flat, flat.flip(-1)]) if self.training and len(flat) == 1 else flat)
+        return logits[: len(flat)].unflatten(0, patches.shape[:2]).float()
+
+    def image_scores(self, batch: Any) -> tuple[Tensor, Tensor]:
+        images, labels = loaders.unpack(batch)
+        return _vote(self(images)), labels
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         images, labels = loaders.unpack(batch)
         if batch_idx == 0:
             check_range(images)
         logits = self(images)
-        patch, vote = _hits(logits.detach(), labels)
-        self.log_dict(
-            {"train/patch_accuracy": patch.mean(), "train/vote_accuracy": vote.mean()}, batch_size=len(labels)
-        )
-        targets = labels[:, None].expand(logits.shape[:2])
-        loss = nn.functional.cross_entropy(logits.mT, targets, label_smoothing=self.schedule.smoothing)
-        return self.watched(loss, len(labels))
+        self.log("train/patch_accuracy", (logits.argmax(2) == labels[:, None]).float().mean(), batch_size=len(labels))
+        return self.watched(self.class_loss(logits, labels, self.schedule.smoothing), _vote(logits.detach()), labels)
 
-    def validation_step(self, batch: Any, batch_idx: int, split: str = "val") -> None:
-        images, labels = loaders.unpack(batch)
-        for (name, accuracy), hits in zip(self.accuracies.items(), _hits(self(images), labels)):
-            accuracy(hits)
-            self.log(f"{split}/{name}_accuracy", accuracy, prog_bar=True, batch_size=len(labels))  # type: ignore[arg-type]
+    def parameter_groups(self) -> Groups:
+        head, schedule, groups = set(self.backbone.classifier_weights()), self.schedule, dict[str, Any]()
+        for weight in self.parameters():
+            name = ("classifier" if weight in head else "backbone") + "-no-decay" * (weight.ndim <= 1)
+            rate, decay = (
+                schedule.rate * (self.head_rate if weight in head else 1),
+                schedule.weight_decay * (weight.ndim > 1),
+            )
+            groups.setdefault(name, {"name": name, "params": [], "lr": rate, "weight_decay": decay})["params"].append(
+                weight
+            )
+        return list(groups.values())
 
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        self.validation_step(batch, batch_idx, "test")
+    def own_optimizer(self, groups: Groups) -> torch.optim.Optimizer:
+        if self.schedule.optimiser == "sgd":
+            return torch.optim.SGD(groups, momentum=0.9)
+        return torch.optim.AdamW(groups, fused=self.can_fuse)
 
-    def on_train_epoch_end(self) -> None:
-        entry = {"epoch": self.current_epoch + 1, "loss": self.epoch_loss()}
-        vote = self.trainer.callback_metrics.get("val/vote_accuracy")
-        self.history.append(entry if vote is None else {**entry, "val_accuracy": float(vote)})
-
-    def rate_factor(self, step: int, steps: int) -> float:
+    def own_schedule(self, optimizer: torch.optim.Optimizer) -> Scheduler | None:
         every = self.schedule.decay_every
-        return super().rate_factor(step, steps) if every is None else 0.1 ** (step // every)
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        schedule, head = self.schedule, {id(weight) for weight in self.backbone.classifier_parameters()}
-        groups: dict[tuple[float, float], list[Tensor]] = {}
-        for weight in self.backbone.parameters():
-            rate = schedule.rate * (self.head_rate if id(weight) in head else 1)
-            groups.setdefault((rate, schedule.weight_decay if weight.ndim > 1 else 0.0), []).append(weight)
-        listed = [{"params": weights, "peak": rate, "weight_decay": decay} for (rate, decay), weights in groups.items()]
-        return torch.optim.AdamW(listed) if schedule.optimiser == "adamw" else torch.optim.SGD(listed, momentum=0.9)
-
-    def image_scores(self, images: Tensor) -> Tensor:
-        """The vote: the log of the patches' mean probability."""
-        return self(images).softmax(2).mean(1).clamp_min(1e-30).log()
+        return StepLRScheduler(optimizer, every, 0.1, t_in_epochs=False) if every else super().own_schedule(optimizer)
 
 
-def _hits(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """For each image: the share of its patches that are right, and whether their mean probability is."""
-    patch = (logits.argmax(2) == labels[:, None]).float().mean(1)
-    return patch, (logits.softmax(2).mean(1).argmax(1) == labels).float()
-
-
-def _numbered_classes(loader: loaders.Loader) -> list[str]:
-    batches = progress(loaders.once(loader), "labels", unit="batch")
-    highest = max(ranks.gather(max((int(loaders.unpack(batch)[1].max()) for batch in batches), default=0)))
-    if highest < 1:
-        raise PatchNetError("A classifier needs training images of at least two classes.")
-    return [str(index) for index in range(highest + 1)]
+def _vote(logits: Tensor) -> Tensor:
+    """The log of the patches' mean probability."""
+    return logits.softmax(2).mean(1).clamp_min(1e-30).log()

@@ -1,35 +1,37 @@
 """The scene classifier as a LightningModule."""
 
 import os
+import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torchmetrics import MetricCollection
-from torchmetrics.classification import MulticlassAccuracy
+from torch import Tensor
 
 from patchnet import checkpoint, recipes
-from patchnet.errors import PatchNetError
-from patchnet.grid import PatchGrid
+from patchnet.backbones import Backbone
+from patchnet.data import loaders
+from patchnet.data.stage import epoch_loader
+from patchnet.features.runtime import Runtime
+from patchnet.features.stream import Batch, FeatureStream
 from patchnet.inference import prediction
 from patchnet.inference.explanation import Explanation, explain
 from patchnet.inference.export import export_onnx
 from patchnet.inference.pictures import Pictures
 from patchnet.nn.assembly import Networks, assemble
-from patchnet.nn.encoder import Frozen
-from patchnet.nn.model import PREFIX, Modules, SceneModel, rebuild_networks
-from patchnet.progress import log
+from patchnet.nn.encoder import Encoder, Features
+from patchnet.nn.model import PREFIX, Modules, SceneModel, rebuild_encoder
+from patchnet.ops import Backend
 from patchnet.random_patches import RandomPatches
-from patchnet.settings import Branch, Cache, Finetune, Head, build, plain
-from patchnet.tasks import loaders
-from patchnet.tasks.base import Task
-from patchnet.tasks.cache import digest
-from patchnet.tasks.closed_form import Coder, fit_closed_form
-from patchnet.tasks.end_to_end import EndToEnd, trainable_blocks
-from patchnet.tasks.features import Features, Runtime, Split
-from patchnet.tasks.metrics import Figures, Scored
+from patchnet.settings import Branch, Cache, Finetune, Grid, Head, build, plain
+from patchnet.tasks.base import LOGGED, Task
+from patchnet.tasks.closed_form import ClosedForm
+from patchnet.tasks.end_to_end import PARTS, EndToEnd, trained_depths
+from patchnet.tasks.epochs import cross_validated
+from patchnet.tasks.metrics import Scored
+from patchnet.tasks.optimised import Groups, MakeOptimizer, MakeScheduler
 
 Settings = Mapping[str, Any] | None
 
@@ -38,6 +40,7 @@ class SceneClassifier(Task):
     """Branches over PatchNets, joined under a linear head. With no arguments it is the `default` recipe.
 
     `patchnet.fit` fits it in closed form. Under a Trainer it does that first, if it must, then trains end to end.
+    After that, `kept_epoch` is the epoch whose weights it has, and 0 is the start.
 
     Args:
         networks: A backbone's name, a module or a PatchNet; or a mapping from names to those or to `Network` settings.
@@ -47,35 +50,37 @@ class SceneClassifier(Task):
         finetune: What end-to-end training changes, and how fast.
         cache: Where features are kept, and how many.
         seed: Of the sample that codebooks are fitted to, and of their starting points.
+        backend: Of the aggregation layers.
+        optimizer: Makes an optimiser from parameter groups, in place of Adam.
+        lr_scheduler: Makes a scheduler from that optimiser.
     """
 
     def __init__(
         self,
-        networks: Networks = None,
+        networks: Networks | Encoder = None,
         branches: Mapping[str, Branch | Settings] | str | None = None,
-        grid: PatchGrid | Settings = None,
+        grid: Grid | Settings = None,
         head: Head | Settings = None,
         finetune: Finetune | Settings = None,
         cache: Cache | Settings = None,
         seed: int = 0,
+        backend: Backend = "auto",
+        optimizer: MakeOptimizer = None,
+        lr_scheduler: MakeScheduler = None,
     ) -> None:
-        super().__init__()
-        self.head_settings, self.finetune, self.cache = (
-            build(Head, head),
-            build(Finetune, finetune),
-            build(Cache, cache),
-        )
-        self.seed = seed
+        super().__init__(optimizer, lr_scheduler)
+        self.head_settings, self.finetune = build(Head, head), build(Finetune, finetune)
+        self.cache, self.seed, self.balanced = build(Cache, cache), seed, self.head_settings.prior == "balanced"
         self.model = SceneModel(assemble(networks, branches, grid)).eval()
-        self.metrics = nn.ModuleDict()
+        self.model.encoder.use_backend(backend)
         self.training_state: EndToEnd | None = None
-        self.splits: tuple[Split, Split | None] | None = None  # for the next Trainer.fit, if they are read already
-        self._refreshed_at = -1
+        self.kept_epoch: int | None = None
+        self.val_scores: Scored | None = None  # of the last training, and not flattered by its choice of an epoch
 
     @classmethod
     def from_recipe(cls, recipe: str | os.PathLike[str], **overrides: Any) -> Self:
         """The model of a shipped recipe or a YAML file. Dicts among `overrides` are merged into its settings."""
-        return cls(**recipes.merged(recipes.load(recipe).get("model", {}), overrides))
+        return cls(**recipes.merged(recipes.of_fit(recipe)["model"], overrides))
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -88,12 +93,11 @@ class SceneClassifier(Task):
     ) -> Self:
         """The model in a run folder or checkpoint; it is always read as weights only.
 
-        Modules of your own must be passed again as `modules`. `overrides` may set `head`, `finetune` and `cache`.
+        Modules of your own must be passed again as `modules`. `overrides` may set the arguments from `head` on.
         """
         content = checkpoint.load(checkpoint_path, "scene")
-        described = content["patchnet"]
-        settings = {key: described[key] for key in ("branches", "grid", "head", "finetune", "seed")}
-        classifier = cls(rebuild_networks(described, modules), **recipes.merged(settings, overrides))
+        settings = {key: content["patchnet"][key] for key in ("head", "finetune", "seed")}
+        classifier = cls(rebuild_encoder(content["patchnet"], modules), **recipes.merged(settings, overrides))
         classifier.model.restore(content)
         return classifier.to(map_location or "cpu").eval()
 
@@ -103,22 +107,33 @@ class SceneClassifier(Task):
 
     @property
     def image_size(self) -> int:
-        return self.model.encoder.grid.image_size
+        return self.model.encoder.image_size
 
     @property
-    def trained_on(self) -> Tensor:
-        return torch.cat([network.backbone.seen for network in self.model.encoder.networks.values()])
+    def backbones(self) -> list[Backbone]:
+        return [network.backbone for network in self.model.encoder.networks.values()]
+
+    @property
+    def lr(self) -> float:
+        """The highest of the `finetune` rates. Setting it, as Lightning's `lr_find` does, scales them all."""
+        return max(getattr(self.finetune, part) for part in PARTS)
+
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        self.finetune = replace(
+            self.finetune, **{part: getattr(self.finetune, part) * rate / self.lr for part in PARTS}
+        )
 
     def settings(self) -> dict[str, Any]:
         """Its arguments as plain data, with all defaults spelled out."""
-        described = {key: self.model.description()[key] for key in ("networks", "branches", "grid")}
-        return {**described, "head": plain(self.head_settings), "finetune": plain(self.finetune), "seed": self.seed}
+        own = {"head": plain(self.head_settings), "finetune": plain(self.finetune), "seed": self.seed}
+        return {**self.model.settings(), **own}
 
     def header(self) -> dict[str, Any]:
         self.model.require_fitted()
         return checkpoint.header("scene", {**self.model.description(), **self.settings()})
 
-    def forward(self, images: Tensor | Frozen) -> Tensor:
+    def forward(self, images: Tensor | Features) -> Tensor:
         """Class scores (B, C), whose softmax is the probabilities, of RGB images (B, 3, H, W) in [0, 1]."""
         return self.model(images)
 
@@ -138,133 +153,105 @@ class SceneClassifier(Task):
         """Write one ONNX file, from pixels to probabilities."""
         export_onnx(self.model, path)
 
-    def coder(self, runtime: Runtime, for_training: bool) -> Coder:
-        """Its branches over the feature cache. For training, the cache stops before the trainable blocks."""
-        self.to(runtime.device)
-        self.model.encoder.trainable = trainable_blocks(self.model, self.finetune) if for_training else {}
-        return Coder(Features(self.model.encoder, self.cache, runtime), self.seed)
-
-    def saw_labels(self, classes: list[str] | None) -> bool:
-        """Whether a backbone was trained on these classes, which makes leave-one-out scores too hopeful."""
-        known = [network.backbone.origin.classes for network in self.model.encoder.networks.values()]
-        return any(names and (set(classes) <= set(names) if classes else names[0] == "0") for names in known)
-
-    def fit_closed_form(self, coder: Coder, train: Split, val: Split | None, classes: list[str] | None) -> Scored:
-        """Stage 2 on extracted splits. Gives the scores that the head was tuned on."""
-        trained = self.saw_labels(classes)
-        if trained and val is None:
-            log.warning("A backbone has trained on these classes and there is no validation split to calibrate on.")
-        return fit_closed_form(self.model, coder, self.head_settings, train, val if trained else None, classes)
-
     def setup(self, stage: str) -> None:
-        if stage == "fit":
-            self._set_up_training()
-        names = getattr(getattr(self.trainer, "datamodule", None), "classes", None)
-        if self.classes and names and [str(name) for name in names] != self.classes:
-            raise PatchNetError("The data's classes are not the model's; give the DataModule `classes=model.classes`.")
+        if stage != "fit":
+            names = getattr(loaders.datamodule_of(self.trainer), "classes", None)
+            return self.check_classes(names and [str(name) for name in names])
+        data, runtime, depths = self.trainer_data(), Runtime.of(self.trainer), trained_depths(self.model, self.finetune)
+        if not self.to(runtime.device).classes:
+            closed = ClosedForm(self.model.encoder, data, self.cache, runtime, depths)
+            roles = data.plan.closed_form(hold_out=True)
+            closed.encode(roles.fitted, self.seed)
+            self.model.head = closed.head(list(self.model.encoder.branches), roles, self.head_settings).head
+            self.model.classes = list(data.plan.classes)
+        self.model.seen = self.model.seen.joined(self.trained_on, data.seen(data.plan.train | data.plan.val))
+        stream = FeatureStream(self.model.encoder, data.source, self.cache, runtime, depths)
+        self.training_state, self.history = EndToEnd(self.model, self.finetune, stream, self.balanced), []
+        self.trainer.num_sanity_val_steps = sys.maxsize  # the start is a candidate, and is validated like any epoch
 
     def teardown(self, stage: str) -> None:
-        if self.training_state is not None:  # a run resumed after its last epoch skips the training hooks
-            self._training.keep_best()
-        self.training_state = self.splits = None
+        if (state := self.training_state) is not None and self.data is not None:
+            self.on_train_end()  # a run resumed after its last epoch skips the training hooks
+            self.kept_epoch = state.best.get("epoch", self.current_epoch)
+            self.val_scores = cross_validated(state.validations, self.balanced) if state.validations else None
+            for backbone in self.backbones if self.kept_epoch else ():
+                if any(weight.requires_grad for weight in backbone.parameters()):
+                    backbone.seen = backbone.seen.joined(self.data.seen(self.data.plan.train))
+        self.training_state = self.data = None
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.Adam(self._training.groups)
+    def cached_loader(self, split: str) -> loaders.Loader | None:
+        if self.training_state is None or self.data is None or split == "test":
+            return None
+        (source, plan), is_train = self.data, split == "train"
+        rows = plan.training.fitted if is_train else plan.training.tuned
+        if source.hooks or not len(rows) or (is_train and (source.augments or self.finetune.augment)):
+            return None
+        return epoch_loader(source, rows, self.training_state.stream.read, self, self.seed if is_train else None)
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        """Swap images for their cached features, where the cache has them all."""
-        if self.training_state is None or (self.trainer.training and self.finetune.augment):
+        """Another's loader has decoded its images already; swap them for their features where those are cached."""
+        if self.training_state is None or isinstance(batch, Batch) or (self.trainer.training and self.finetune.augment):
             return batch
-        images, labels = loaders.unpack(batch)
-        frozen = self._training.coder.features.cache.read([digest(image) for image in images])
-        return images if frozen is None else frozen, labels
+        return self.training_state.stream.looked_up(*loaders.unpack(batch)) or batch
+
+    def image_scores(self, batch: Any) -> tuple[Tensor, Tensor]:
+        inputs, labels = self._inputs(batch)
+        return self(inputs), labels
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        inputs, labels = batch[:2]
+        inputs, labels = self._inputs(batch)
         if self.finetune.augment:
-            side = self.image_size
-            inputs = RandomPatches(side, tuple(range(side * 3 // 4, side + 1)), 1, side, jitter=0.2)(inputs)[:, 0]
-        return self.watched(self._training.loss(inputs, labels), len(labels))
-
-    def validation_step(self, batch: Any, batch_idx: int, split: str = "val") -> None:
-        if split not in self.metrics:
-            self.metrics[split] = _accuracies(len(self.classes), f"{split}/").to(self.device)
-        metrics: Any = self.metrics[split]
-        metrics.update(self(batch[0]), batch[1])
-        self.log_dict(metrics, batch_size=len(batch[1]))
-
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        self.validation_step(batch, batch_idx, "test")
+            inputs = RandomPatches.nearly_whole(self.image_size, self.image_size, jitter=0.2)(inputs)[:, 0]
+        scores, patch_logits = self._state.logits(inputs)
+        loss = self.class_loss(scores, labels)
+        for logits in patch_logits:
+            loss = loss + self.finetune.patch_loss / len(patch_logits) * self.class_loss(logits, labels)
+        return self.watched(loss, scores, labels)
 
     def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
         return self(batch if isinstance(batch, Tensor) else batch[0]).softmax(1)
 
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        self._refreshed_at = self.global_step
-        self._record(0, self._training.begin(), {})
+    def validated(self, scored: Scored) -> Scored:
+        is_start = self.trainer.sanity_checking
+        if is_start and self._state.validations:  # of a resumed training, which has its start already
+            return scored
+        scored = self._state.consider(scored, 0 if is_start else self.current_epoch + 1)
+        if is_start:  # Lightning logs nothing of a sanity check
+            figures = scored.figures()
+            self.history.append({"epoch": 0, "val_accuracy": figures["accuracy"], "val_loss": figures["loss"]})
+            for logger in self.loggers:
+                logger.log_metrics({"epoch": -1, **{f"val/{name}": figures[name] for name in LOGGED}}, 0)
+        return scored
 
-    def on_validation_start(self) -> None:
-        if self.training_state is not None and self._training.bank is not None:
-            with torch.inference_mode(False):
-                self._refresh()
+    def parameter_groups(self) -> Groups:
+        return self._state.groups(self.finetune)
 
-    def on_train_epoch_end(self) -> None:
-        self._refresh()
+    def own_optimizer(self, groups: Groups) -> torch.optim.Optimizer:
+        return torch.optim.Adam(groups, fused=self.can_fuse)
 
     def on_train_end(self) -> None:
-        self._training.keep_best()
+        self.model.load_state_dict(self._state.best.get("state", {}), strict=False)
 
     def on_save_checkpoint(self, content: dict[str, Any]) -> None:
         super().on_save_checkpoint(content)
-        content["best"] = {} if self.training_state is None else self._training.best
+        if (state := self.training_state) is not None:
+            content.update(best=state.best, validations=[tuple(scored) for scored in state.validations])
 
     def on_load_checkpoint(self, content: dict[str, Any]) -> None:
         super().on_load_checkpoint(content)
         self.model.restore(content)
+        state = {
+            key: x for key, x in content["state_dict"].items() if key.startswith(PREFIX) or key in self.state_dict()
+        }
+        content["state_dict"] = {**self.state_dict(), **state}
         if self.training_state is not None:
-            self._training.best = content.get("best", {})
-        else:
-            content["state_dict"] = {key: x for key, x in content["state_dict"].items() if key.startswith(PREFIX)}
+            self._state.best = content.get("best", {})
+            self._state.validations = [Scored(*pair) for pair in content.get("validations", [])]
 
     @property
-    def _training(self) -> EndToEnd:
+    def _state(self) -> EndToEnd:
         assert self.training_state is not None
         return self.training_state
 
-    def _set_up_training(self) -> None:
-        coder, classes = self.coder(Runtime.of(self.trainer), for_training=True), None
-        if self.splits is None:
-            found = loaders.Splits.of_trainer(self)
-            self.splits = Split(found.train, "train"), None if found.val is None else Split(found.val, "val")
-            classes = found.classes
-        train, val = self.splits
-        coder.features.extract(train, val)
-        if not self.classes:
-            self.fit_closed_form(coder, train, val, classes)
-            self.model.seen = loaders.digests(getattr(self.trainer, "datamodule", None), "train", "val")
-        self.history = []
-        self.training_state = EndToEnd(self.model, self.finetune, self.head_settings, coder, train, val)
-
-    def _refresh(self) -> None:
-        if self._refreshed_at != self.global_step:
-            self._refreshed_at, loss = self.global_step, self.epoch_loss()
-            self.require_finite()
-            self._record(self.current_epoch + 1, self._training.end_epoch(self.current_epoch + 1), {"loss": loss})
-
-    def _record(self, epoch: int, figures: Figures | None, entry: dict[str, float]) -> None:
-        if figures is not None:
-            entry = {**entry, "val_accuracy": figures["accuracy"], "val_loss": figures["loss"]}
-        if entry:
-            self.history.append({"epoch": epoch, **entry})
-            for logger in self.loggers:
-                logger.log_metrics(self.history[-1], self.global_step)
-
-
-def _accuracies(classes: int, prefix: str) -> MetricCollection:
-    metrics: dict[str, Any] = {
-        "accuracy": MulticlassAccuracy(classes, average="micro"),
-        "mean_class_accuracy": MulticlassAccuracy(classes, average="macro"),
-        "top5_accuracy": MulticlassAccuracy(classes, min(5, classes), average="micro"),
-    }
-    return MetricCollection(metrics, prefix=prefix, compute_groups=False)
+    def _inputs(self, batch: Any) -> tuple[Any, Tensor]:
+        return (self._state.stream.features(batch), batch.labels) if isinstance(batch, Batch) else loaders.unpack(batch)

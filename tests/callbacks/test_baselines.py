@@ -3,8 +3,8 @@ import torch
 
 from patchnet import PatchClassifier, PatchNetError, fit
 from patchnet.callbacks import Baselines
-from patchnet.tasks import comparison
-from tests.tiny import CPU, PATCHES, OwnData, changed, classifier, trainer, weights
+from patchnet.tasks.closed_form import ClosedForm
+from tests.tiny import ONE_DEVICE, PATCHES, OwnData, changed, classifier, trainer, weights
 
 SEMANTIC = "nu1-fv nu2-fv nu3-fv nu4-fv pi-fv dirichlet-fv fc7-fv conv5-fv fc7-vlad global-fc7 global-pi".split()  # noqa: SIM905
 SMALL = [f"{name}/codewords=3/width=5" for name in (*SEMANTIC, "log-fc7-fv", "semantic-fv", "vsad", "fv", "vlad")]
@@ -38,21 +38,29 @@ def test_watching_changes_neither_weights_nor_modes_nor_the_random_state(make):
 
 
 def test_shuffled_test_labels_change_nothing_that_is_fitted(tmp_path, monkeypatch):
-    heads, real = [], comparison.fit_head
-    monkeypatch.setattr(comparison, "fit_head", lambda head, *rest: heads.append(head) or real(head, *rest))
+    heads, real = [], ClosedForm.head
+    monkeypatch.setattr(ClosedForm, "head", lambda *given: heads.append((found := real(*given)).head) or found)
     runs = []
     for shift in (0, 1):
-        data, stages = OwnData(), {"weak": {"epochs": 1, "patches": PATCHES}, "trainer": {**CPU, "max_epochs": 1}}
+        data, stages = (
+            OwnData(),
+            {"weak": {"epochs": 1, "patches": PATCHES}, "trainer": {**ONE_DEVICE, "max_epochs": 1}},
+        )
         data.test.tensors[1].copy_(data.test.tensors[1].roll(shift))
         runs.append(fit(classifier(), data, tmp_path / str(shift), baselines=SMALL[:2], wandb=False, **stages))
-    assert runs[0].metrics["accuracy"] != runs[1].metrics["accuracy"] and len(heads) == 6
-    assert not any(changed(weights(a), b) for a, b in [(runs[0].model, runs[1].model), *zip(heads, heads[3:])])
+    assert runs[0].metrics["accuracy"] != runs[1].metrics["accuracy"] and len(heads) == 8
+    assert not any(changed(weights(a), b) for a, b in [(runs[0].model, runs[1].model), *zip(heads, heads[4:])])
 
 
 def test_a_baseline_can_be_the_model(tmp_path):
     name = "nu2-fv/codewords=3/width=5"
     metrics = fit(
-        classifier(branches=name, head={"kind": "svm"}), OwnData(), tmp_path, baselines=[name], trainer=CPU, wandb=False
+        classifier(branches=name, head={"kind": "svm"}),
+        OwnData(),
+        tmp_path,
+        baselines=[name],
+        trainer=ONE_DEVICE,
+        wandb=False,
     ).metrics
     assert metrics["baselines"][name]["loss"] == pytest.approx(metrics["loss"], rel=1e-4)
 

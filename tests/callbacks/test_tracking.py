@@ -13,7 +13,7 @@ from patchnet import fit, recipes
 from patchnet.callbacks.tracking import RunLogger
 from patchnet.settings import Tracking
 from tests import offline_run
-from tests.tiny import CPU, MODEL, PATCHES, classifier
+from tests.tiny import MODEL, ONE_DEVICE, PATCHES, classifier
 
 
 def test_one_offline_run_holds_all_stages_and_nothing_private(command, scenes, tmp_path):
@@ -27,6 +27,7 @@ def test_one_offline_run_holds_all_stages_and_nothing_private(command, scenes, t
         1,
         "--model.cache.dir",
         tmp_path / "secret-cache",
+        *("--wandb.group", "rooms", "--wandb.tags", "[a,b]", "--wandb.name", "1e-4"),
     ]
     assert (
         command("fit", "--config", "secret-config.yaml", "--data.root", scenes, "--out", "secret-run", *flags)[0] == 0
@@ -38,7 +39,9 @@ def test_one_offline_run_holds_all_stages_and_nothing_private(command, scenes, t
     curves = {
         "weak/step",
         "weak/train/patch_accuracy",
-        "weak/val/vote_accuracy",
+        "weak/val/accuracy",
+        "weak/val/loss",
+        "end_to_end/val/accuracy",
         "end_to_end/step",
         "end_to_end/train/loss",
     }
@@ -46,6 +49,11 @@ def test_one_offline_run_holds_all_stages_and_nothing_private(command, scenes, t
     assert {key.split(".")[0] for key in logged} >= {"results", "per_class", "confusion_table"}
     (run,) = [record.run for record in offline_run.records(path) if record.HasField("run")]
     assert json.loads({item.key: item.value_json for item in run.config.update}["model"])["grid"]["positions"] == 3
+    assert (run.run_group, list(run.tags), run.display_name) == ("rooms", ["a", "b"], "1e-4")
+    assert recipes.load(tmp_path / "secret-run/config.yaml")["wandb"]["name"] == "1e-4"
+    assert {key for key in logged if key.startswith("end_to_end/") and "accuracy" in key} == {
+        f"end_to_end/{name}accuracy" for name in ("train/", "val/", "val/mean_class_", "val/top5_")
+    }
     sent = [path, *(file for file in (path.parent / "files").rglob("*") if file.is_file())]
     assert {file.suffix for file in sent} == {".wandb", ".json"}
     for private in (scenes.name, "secret", "000.png", ".ckpt", str(tmp_path)):
@@ -53,7 +61,7 @@ def test_one_offline_run_holds_all_stages_and_nothing_private(command, scenes, t
 
 
 def test_photographs_and_the_model_on_a_flag(scenes, tmp_path):
-    fit(classifier(), DensePatchDataModule(scenes), tmp_path, trainer=CPU, wandb={"images": True, "model": True})
+    fit(classifier(), DensePatchDataModule(scenes), tmp_path, trainer=ONE_DEVICE, wandb={"images": True, "model": True})
     (path,) = tmp_path.glob("wandb/offline-*/*.wandb")
     assert list(path.parent.glob("files/media/images/mistakes*"))
     assert "model" in [record.artifact.type for record in offline_run.records(path)]
@@ -94,3 +102,15 @@ def test_sweep_trials_side_by_side_get_their_own_folders_and_share_features(scen
     assert [trial.wait() for trial in trials] == [0, 0]
     assert len(list(tmp_path.glob("runs/*/metrics.json"))) == 2
     assert {len(list(folder.iterdir())) for folder in tmp_path.glob("cache/features/*")} == {33}
+
+
+@pytest.mark.parametrize("broken", ["init", "Table"])
+def test_logging_never_costs_a_result(scenes, tmp_path, monkeypatch, caplog, broken):
+    def refuse(*_, **__):
+        raise PermissionError(13, "Read-only file system")
+
+    monkeypatch.setattr(wandb, broken, refuse)
+    monkeypatch.delenv("WANDB_ERROR_REPORTING")
+    run = fit(classifier(), DensePatchDataModule(scenes), tmp_path, trainer={**ONE_DEVICE, "max_epochs": 1})
+    assert json.loads((tmp_path / "metrics.json").read_text()) == run.metrics and "Read-only" in caplog.text
+    assert os.environ["WANDB_ERROR_REPORTING"] == "false"

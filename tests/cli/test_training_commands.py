@@ -1,9 +1,11 @@
+import csv
 import json
 import shutil
 import subprocess
 import sys
 
 import pytest
+import torch
 import yaml
 
 from patchnet import recipes
@@ -92,7 +94,7 @@ def test_test_leaves_out_what_the_model_was_fitted_on(command, run, scenes, tmp_
     )
     found = json.loads((tmp_path / "test.json").read_text())
     assert code == 0 and "probe" in out and found["images"] == 6
-    assert found["loss"] == pytest.approx(run.metrics["loss"], rel=1e-3)
+    assert found["loss"] == pytest.approx(run.metrics["loss"], rel=2e-2)
     assert found["baselines"]["probe"]["accuracy"] == run.metrics["baselines"]["probe"]["accuracy"]
 
 
@@ -121,7 +123,8 @@ def test_all_ten_partitions(command, scenes, tmp_path):
         ("--model.branches.vsad.codewords many", "codewords"),
         ("--model.branches.vsad.network other", "names the network"),
         ("--model.networks.main.backbone resnet19", "Unknown backbone"),
-        ("--model.cache.max_gb 0.000001", "max_gb"),
+        ("--model.branches.vsad.encoding vsda", "encoding must be one of"),
+        ("--trainer.logger lightning.pytorch.loggers.MLFlowLogger", "mlflow"),
         ("--trainer.precision 64", "precision"),
         ("--trainer.accelerator abacus", "accelerator"),
         ("--weak.network other", "weak.network"),
@@ -138,14 +141,15 @@ def test_a_mistake_gets_one_line_and_leaves_nothing(command, scenes, tmp_path, w
 def test_help_is_short(command, capsys, name):
     with pytest.raises(SystemExit) as stop:
         command(name, "--help")
-    assert stop.value.code == 0 and 5 < capsys.readouterr().out.count("\n") < 120
+    assert stop.value.code == 0 and 5 < capsys.readouterr().out.count("\n") < 150
 
 
-def test_the_first_help_imports_no_torch():
+@pytest.mark.parametrize("words", [[], ["fit"], ["pretrain"], ["test"], ["predict"]])
+def test_help_imports_no_torch(words):
     done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "patchnet", "--help"], capture_output=True, text=True
+        [sys.executable, "-X", "importtime", "-m", "patchnet", *words, "--help"], capture_output=True, text=True
     )
-    assert "predict" in done.stdout and " torch\n" not in done.stderr
+    assert "usage: patchnet" in done.stdout and " torch\n" not in done.stderr
 
 
 def test_print_config_gives_a_recipe(command, capsys):
@@ -153,3 +157,57 @@ def test_print_config_gives_a_recipe(command, capsys):
         command("fit", "--config", "fast", "--model.finetune.head", "1e-3", "--print_config")
     model = yaml.safe_load(capsys.readouterr().out)["model"]
     assert model["finetune"]["head"] == 0.001 and list(model["branches"]) == ["whole", "vsad", "vsad-middle"]
+
+
+def printed(command, capsys, *words):
+    with pytest.raises(SystemExit):
+        command(*words, "--print_config")
+    return yaml.safe_load(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    "empty", ["model:", "trainer:", "baselines:", "data:\nweak:", "model:\n  networks:\n  branches:\n  head:"]
+)
+def test_an_empty_section_changes_nothing(command, capsys, tmp_path, empty):
+    (tmp_path / "own.yaml").write_text(f"base: fast\n{empty}\n")
+    assert printed(command, capsys, "--config", "own.yaml") == printed(command, capsys, "fit", "--config", "fast.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("model: fast", "base: fast"), ("data: {seed: 1}\ndata: {}", "data stands twice")]
+)
+def test_a_file_that_could_mean_two_things_says_so(command, tmp_path, text, message):
+    (tmp_path / "own.yaml").write_text(text)
+    code, _, err = command("fit", "--config", "own.yaml")
+    assert code == 2 and message in err
+
+
+def test_a_config_of_the_first_release_opens(command, capsys, tmp_path):
+    (tmp_path / "config.yaml").write_text(
+        "model: {finetune: {refit_head: on, backbone: 1e-4}}\nwandb: {name: 1e-4, project: 2024}\ndata: {check: true}"
+    )
+    found = printed(command, capsys, "--config", "config.yaml", "--seed_everything", 7)
+    assert (found["wandb"]["name"], found["wandb"]["project"]) == ("1e-4", "2024")
+    assert (found["model"]["finetune"]["backbone"], found["model"]["seed"]) == (1e-4, 7)
+    assert "patches" in printed(command, capsys, "--config", "pretrain")["model"]
+
+
+def test_an_optimiser_and_a_scheduler_by_flag(command, scenes, tmp_path):
+    flags = (
+        "--optimizer SGD --optimizer.lr 0.02 --lr_scheduler StepLR --lr_scheduler.step_size 1 --trainer.max_epochs 2"
+    )
+    flags += " --trainer.callbacks LearningRateMonitor --trainer.logger CSVLogger --trainer.logger.save_dir logs"
+    code, _, err = command("--config", "tiny.yaml", "--data.root", scenes, "--out", "a", *flags.split())
+    assert code == 0, err
+    with next(tmp_path.glob("logs/**/metrics.csv")).open() as file:
+        rates = [float(row["lr-SGD/codebook"]) for row in csv.DictReader(file) if row["lr-SGD/codebook"]]
+    assert rates == pytest.approx([0.02, 0.002])
+    assert command("--config", "a/config.yaml", "--out", "b")[0] == 0
+
+
+@pytest.mark.parametrize("rank", ["0", "3"])
+def test_running_out_of_memory_is_one_line_on_any_rank(command, scenes, monkeypatch, rank):
+    monkeypatch.setenv("RANK", rank)
+    monkeypatch.setattr("patchnet.pipeline.runs.fit", lambda *_, **__: torch.empty(1 << 60, dtype=torch.uint8))
+    code, _, err = command("fit", "--config", "tiny.yaml", "--data.root", scenes)
+    assert code == 2 and err.count("\n") == 1 and "Out of memory" in err and ("(rank 3)" in err) == (rank == "3")

@@ -1,3 +1,4 @@
+import os
 import shutil
 import unicodedata
 from collections import Counter
@@ -9,11 +10,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ImageEnhance
 from torch.utils.data import DataLoader
+from torchvision import transforms
 
 from datamodules import DensePatchDataModule, RandomPatchDataModule
+from datamodules.dataset import free_cores
 from datamodules.scenes import draw_scene
 from datamodules.splits import draw
 from patchnet import PatchNetError
+from patchnet.images.twins import Seen
 from tests.tiny import PATCHES
 
 
@@ -62,7 +66,7 @@ def test_given_splits_are_kept_and_classes_map_by_name(tmp_path, val):
     accent = unicodedata.normalize("NFD", "café")
     data = DensePatchDataModule(lay_out(tmp_path, ["Train/10", "Train/9", "Train/café", f"{val}/9", f"TEST/{accent}"]))
     assert [data.images(split).labels for split in ("val", "test")] == [[1] * 4, [2] * 4]
-    assert data.classes == ["10", "9", "café"] and not data.val_is_drawn
+    assert data.classes == ["10", "9", "café"] and not data.drawn
 
 
 def test_train_may_be_a_class_and_a_class_may_be_a_link(tmp_path):
@@ -77,8 +81,8 @@ def test_repeats_across_a_given_split_are_named_and_kept(tmp_path, caplog):
     lay_out(tmp_path, ["train/a", "train/b", "test/a", "test/b"])
     shutil.copy(tmp_path / "train/a/1.png", tmp_path / "test/b/again.png")
     data = DensePatchDataModule(tmp_path)
-    assert data.repeats == 1 and len(data.images("test")) == 9
-    assert "again.png" in caplog.text
+    assert len(data.images("test")) == 9
+    assert caplog.text.count("again.png") == 2 and "under two labels" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -123,5 +127,29 @@ def test_random_patches_are_cut_after_the_transfer(scenes):
 
 def test_images_that_a_backbone_has_trained_on_are_not_held_out(scenes):
     earlier, later = DensePatchDataModule(scenes, seed=1), DensePatchDataModule(scenes)
-    later.module = SimpleNamespace(trained_on=earlier.file_digests("train"))
+    later.serve(SimpleNamespace(trained_on=Seen(*earlier.images("train").listing()[3:])))
     assert paths(later)["train"] == paths(earlier)["train"]
+
+
+def test_a_transform_augments_the_training_images_alone(scenes):
+    transform = transforms.Compose([transforms.RandomResizedCrop(40), transforms.Grayscale(), transforms.ToTensor()])
+    plain, augmented = (DensePatchDataModule(scenes, image_size=32, transform=one) for one in (None, transform))
+    images, _ = next(iter(augmented.train_dataloader()))
+    assert images.shape == (16, 3, 32, 32) and torch.equal(images[:, 0], images[:, 2])
+    torch.testing.assert_close(list(augmented.val_dataloader()), list(plain.val_dataloader()))
+
+
+@pytest.mark.parametrize(
+    ("environment", "workers"),
+    [
+        ({}, 31),
+        ({"TORCHELASTIC_RUN_ID": "a", "LOCAL_WORLD_SIZE": "4", "SLURM_NTASKS": "2", "SLURM_JOB_NAME": "a"}, 7),
+        ({"SLURM_NTASKS": "4", "SLURM_JOB_NAME": "a", "SLURM_CPUS_PER_TASK": "8"}, 7),
+    ],
+)
+def test_cores_are_divided_among_the_processes_once(monkeypatch, environment, workers):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(32), raising=False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    assert free_cores() == workers

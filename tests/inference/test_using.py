@@ -12,7 +12,7 @@ from datamodules.scenes import CLASSES, draw_scene, write_scenes
 from patchnet import FisherVector, PatchNetError, SceneClassifier, fit
 from patchnet.inference import prediction
 from patchnet.inference.explanation import _by_patch
-from tests.tiny import CPU, OwnData, classifier
+from tests.tiny import ONE_DEVICE, OwnData, classifier
 
 OTHERS = {name: {"encoding": name, "codewords": 3, "width": 4} for name in ("fisher", "vlad", "soft-vlad")}
 
@@ -22,7 +22,7 @@ def demo(tmp_path_factory):
     """The `fast` recipe with its real weights, on 48 scenes."""
     root = write_scenes(tmp_path_factory.mktemp("demo"), 8)
     data = DensePatchDataModule(root, test_fraction=0)
-    return fit("fast", data, tmp_path_factory.mktemp("run"), trainer=CPU, wandb=False).model
+    return fit("fast", data, tmp_path_factory.mktemp("run"), trainer=ONE_DEVICE, wandb=False).model
 
 
 def test_every_kind_of_picture_gets_its_files_answer(run, scenes):
@@ -60,7 +60,7 @@ def test_contributions_add_up_to_the_score(tmp_path):
         "cells": {**OTHERS["fisher"], "region": "cells"},
         "dirichlet": {"encoding": "dirichlet", "codewords": 2},
     }
-    model = fit(classifier(branches=branches), OwnData(), tmp_path, trainer=CPU, wandb=False).model
+    model = fit(classifier(branches=branches), OwnData(), tmp_path, trainer=ONE_DEVICE, wandb=False).model.cpu()
     image = (255 * OwnData().test[0][0]).byte()
     (found,) = model.explain(image, label="2")
     codewords = sum(codeword.contribution for codeword in found.codewords)
@@ -86,7 +86,7 @@ def test_the_evidence_falls_on_the_objects(demo):
 def test_onnxruntime_agrees_at_any_batch_size(tiny_backbones, recipe, tmp_path):
     branches = OTHERS if recipe == "vsad-resnet18" else {}
     model = SceneClassifier.from_recipe(recipe, grid={"positions": 2, "sizes": [64, 128]}, branches=branches)
-    fit(model, OwnData(), tmp_path / "run", trainer=CPU, wandb=False).model.export(tmp_path / "model.onnx")
+    fit(model, OwnData(), tmp_path / "run", trainer=ONE_DEVICE, wandb=False).model.cpu().export(tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["0", "1", "2"]
     assert b"site-packages" not in (tmp_path / "model.onnx").read_bytes()

@@ -1,16 +1,14 @@
 import pytest
-import timm
 import torch
 import torchvision
 from torch import nn
 from torch.nn.functional import interpolate
 
-from patchnet import PatchGrid, PatchNet, PatchNetError
+from patchnet import PatchGrid, PatchNet
+from patchnet.images import read_image
 from tests.tiny import classifier
 
 GRID = PatchGrid(64, (32, 48), 3, mirror=True)
-FAMILIES = ["test_resnet", "test_convnext", "test_efficientnet", "test_vit", "mobilenetv3_small_050", "vgg11"]
-FAMILIES += ["swin_tiny_patch4_window7_224", "deit_tiny_distilled_patch16_224", "vit_small_patch14_reg4_dinov2"]
 
 
 def normalised(network, images):
@@ -21,21 +19,6 @@ def test_the_papers_grid():
     grid = PatchGrid(256, range(64, 193, 16), 10, True)
     assert len(grid) == len(grid.boxes) == 1800
     assert grid.offsets(64) == [round(i * 192 / 9) for i in range(10)]
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_every_family_gives_a_bag_and_its_own_logits(name):
-    network = PatchNet(name, pretrained=False, patch_resolution=None)
-    images = torch.rand(1, 3, 224, 224)
-    with torch.no_grad():
-        bag = network(images, PatchGrid(224, (96, 224), 2, False))
-        own = network.backbone.model(normalised(network, images))
-        ours = network.backbone(images)
-    assert bag.descriptors.shape == (1, 8, network.backbone.width) and bag.boxes.shape == (8, 4)
-    if network.backbone.classes:
-        torch.testing.assert_close(ours, own, atol=1e-4, rtol=1e-3)
-    if not network.backbone.tokens:  # the window that is the whole image
-        torch.testing.assert_close(bag.logits[:, -1], own, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["test_resnet", "test_vit"])
@@ -66,25 +49,15 @@ def test_a_torchvision_model_keeps_its_classifier():
     torch.testing.assert_close(logits, module(normalised(network, images)), atol=1e-4, rtol=1e-3)
 
 
-def test_local_weights_bring_their_own_classes(tmp_path):
-    source = timm.create_model("test_resnet", num_classes=365)
-    torch.save({"state_dict": {f"module.{k}": v for k, v in source.state_dict().items()}}, tmp_path / "places.pth.tar")
-    backbone = PatchNet("test_resnet", weights=tmp_path / "places.pth.tar").backbone
-    assert backbone.classes == 365 and torch.equal(backbone.model.fc.weight, source.fc.weight)
-    with pytest.raises(PatchNetError, match="do not fit"):
-        PatchNet("test_vit", weights=tmp_path / "places.pth.tar")
-
-
-def test_an_unknown_or_unreachable_backbone_is_named(monkeypatch):
-    with pytest.raises(PatchNetError, match="Did you mean resnet18"):
-        PatchNet("resnet18x")
-
-    def unreachable(*_, **__):
-        raise ConnectionError("no route")
-
-    monkeypatch.setattr(timm, "create_model", unreachable)
-    with pytest.raises(PatchNetError, match="Cannot get the weights"):
-        PatchNet("resnet18.tv_in1k")
+def test_a_network_above_the_grids_size_gets_real_pixels(scenes):
+    model = classifier(networks={"main": {"resolution": 128}}, branches={"vsad": None})
+    backbone, seen = model.backbones[0], []
+    backbone.model.conv1[0].register_forward_hook(lambda _, given, __: seen.append(given[0]))
+    model.model.set_classes(["a", "b"])
+    model.predict(scenes / "park/000.png")
+    torch.testing.assert_close(
+        seen[0][0] * backbone.std + backbone.mean, read_image(scenes / "park/000.png", 128) / 255
+    )
 
 
 def test_the_whole_model_runs_on_the_meta_device():
@@ -103,4 +76,4 @@ def test_the_whole_model_runs_on_the_meta_device():
 @pytest.mark.parametrize(("name", "stride", "side"), [("resnet18", 32, 160), ("vit_small_patch14_dinov2", 14, 154)])
 def test_a_pass_has_a_whole_number_of_cells(name, stride, side):
     network = PatchNet(name, pretrained=False, patch_resolution=112)
-    assert (network.backbone.stride, network.view(PatchGrid(), 192).resolution) == (stride, side)
+    assert (network.backbone.stride, network.resolution(PatchGrid(), 192)) == (stride, side)

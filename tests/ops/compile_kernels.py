@@ -1,7 +1,9 @@
-"""Compiles each kernel that the ops launch, at the widest tile, and prints the target and its shared memory.
+"""Compiles each kernel that the ops launch, for WIDTH TARGET SHARED_BYTES, and prints its shared memory.
 
 It is a program of its own because the interpreter, once chosen, replaces the compiler.
 """
+
+import sys
 
 import torch
 import triton
@@ -26,23 +28,27 @@ class Compiler:
             name: "constexpr" if name in fixed else "i32" if isinstance(value, int) else types[value.dtype]
             for name, value in arguments.items()
         }
-        for target in (80, 90):
-            compiled = triton.compile(ASTSource(self.kernel, signature, fixed), GPUTarget("cuda", target, 32), options)
-            print(target, compiled.metadata.shared)
+        # A real launch marks each pointer as aligned, which lets the compiler stage more in shared memory.
+        aligned = {
+            (self.arg_names.index(name),): [["tt.divisibility", 16]] for name, kind in signature.items() if "*" in kind
+        }
+        source = ASTSource(self.kernel, signature, fixed, aligned)
+        print(triton.compile(source, GPUTarget("cuda", int(sys.argv[2]), 32), options).metadata.shared)
 
 
 def main():
     for name in ("per_patch", "per_codeword", "input_gradients"):
         setattr(kernels, name, Compiler(getattr(kernels, name)))
-    launch.runs_on = lambda _: True
-    x, mask = torch.zeros(1, 99, 256, dtype=torch.bfloat16, requires_grad=True), torch.ones(1, 99, dtype=torch.bool)
-    centre, q, w = torch.zeros(256), torch.zeros(1, 99, 1024, requires_grad=True), torch.zeros(1024, 256)
+    launch.runs_on, launch.shared_memory = lambda _: True, lambda _: int(sys.argv[3])
+    width = int(sys.argv[1])
+    x, mask = torch.zeros(1, 99, width, requires_grad=True), torch.ones(1, 99, dtype=torch.bool)
+    centre, q, w = torch.zeros(width), torch.zeros(1, 99, 256, requires_grad=True), torch.zeros(256, width)
     for outputs in (
-        fused.given(x, q, centre, mask, 2),
-        fused.mixture(x, torch.zeros(1024, requires_grad=True), w, w, centre, mask, 2),
+        fused.given(x, q, centre, None, 2),
+        fused.mixture(x, torch.zeros(256, requires_grad=True), w, w, centre, mask, 2),
     ):
         sum(output.sum() for output in outputs).backward()
-    fused.given(x.float(), q, centre, None, 1)
+    fused.given(x.bfloat16(), q, centre, mask, 1)
 
 
 if __name__ == "__main__":

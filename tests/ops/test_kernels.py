@@ -10,6 +10,7 @@ import torch
 from patchnet import FisherVector
 from patchnet.ops import Scores, fused, mixture_moments, moments
 from tests.oracles import error
+from tests.tiny import classifier
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -78,12 +79,17 @@ def test_a_layer_compiles_as_one_graph(backend):
     torch.testing.assert_close(*gradients)
 
 
-def test_kernels_compile_for_a100_and_h100_within_shared_memory():
+@pytest.mark.parametrize(("width", "target", "room"), [(128, 86, 101_376), (256, 90, 232_448)])
+def test_kernels_compile_within_a_cards_shared_memory(width, target, room):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    done = subprocess.run(
-        [sys.executable, "-m", "tests.ops.compile_kernels"], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    used = [tuple(map(int, line.split())) for line in done.stdout.splitlines()]
-    assert len(used) == 16
-    assert all(shared <= {80: 163 * 1024, 90: 227 * 1024}[target] for target, shared in used)
+    words = [sys.executable, "-m", "tests.ops.compile_kernels", *map(str, (width, target, room))]
+    used = subprocess.check_output(words, env=environment, text=True).split()
+    assert len(used) == 8 and max(map(int, used)) <= room
+
+
+def test_a_model_takes_the_kernels_by_its_setting(monkeypatch):
+    calls, real, models = [], fused.moments, [classifier(backend=backend) for backend in ("triton", "matmul")]
+    monkeypatch.setattr(fused, "moments", lambda *given: calls.append(1) or real(*given))
+    images = torch.rand(2, 3, 64, 64, device=DEVICE)
+    torch.testing.assert_close(*(model.to(DEVICE).model.encoder(images) for model in models), atol=1e-3, rtol=1e-3)
+    assert len(calls) == 1

@@ -1,11 +1,16 @@
 import json
+import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from lightning.pytorch.utilities import rank_zero_only
 
+from patchnet.pipeline.trainers import Trainers
 from tests.tiny import MODEL, PATCHES
 
 
@@ -14,7 +19,16 @@ def fit(folder, scenes, devices, **settings):
     folder.mkdir()
     data = {"root": str(scenes), "test_per_class": 1, "batch_size": 4}
     (folder / "tiny.yaml").write_text(yaml.safe_dump({"model": MODEL, "data": data, **settings}))
-    flags = ["--trainer.accelerator", "cpu", "--trainer.devices", str(devices), "--model.cache.dir", "cache"]
+    flags = [
+        "--trainer.accelerator",
+        "cpu",
+        "--trainer.precision",
+        "32",
+        "--trainer.devices",
+        str(devices),
+        "--model.cache.dir",
+        "cache",
+    ]
     done = subprocess.run(
         [sys.executable, "-m", "patchnet", "fit", "--config", "tiny.yaml", *flags],
         cwd=folder,
@@ -44,3 +58,36 @@ def test_all_stages_on_two_ranks(scenes, tmp_path):
     metrics, _ = fit(tmp_path / "two", scenes, 2, **stages)
     assert [stage["images"] for stage in metrics["stages"].values()] == [3, 3, 3]
     assert set(metrics["baselines"]) == {"probe", "global-fc7", "finetune"}
+
+
+STOCK = """
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+from tests.tiny import OwnData, classifier, trainer
+
+model, two = classifier(), {"accelerator": "cpu", "devices": 2}
+trainer(max_epochs=1, **two).fit(model, OwnData())
+images = OwnData().test[:7][0]
+labels = model(images).argmax(1)
+labels[5:] = (labels[5:] + 1) % 3
+print(trainer(**two).test(model, DataLoader(TensorDataset(images, labels), 2), verbose=False)[0]["test/accuracy"])
+"""
+
+
+def test_a_stock_trainer_counts_each_image_once(tmp_path):
+    (tmp_path / "stock.py").write_text(STOCK)
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2]), "OMP_NUM_THREADS": "1"}
+    printed = subprocess.check_output(
+        [sys.executable, "stock.py"], cwd=tmp_path, env=environment, text=True, timeout=240
+    )
+    assert [float(word) for word in re.findall(r"0\.\d{4}", printed)] == pytest.approx([5 / 7] * 2, abs=1e-3)
+
+
+def test_torchrun_inside_a_slurm_job_gives_each_process_its_own_rank(monkeypatch):
+    slurm = {"SLURM_NTASKS": "2", "SLURM_JOB_NAME": "a", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NODEID": "0"}
+    torchrun = {"TORCHELASTIC_RUN_ID": "a", "RANK": "1", "LOCAL_RANK": "1", "GROUP_RANK": "0", "WORLD_SIZE": "2"}
+    for name, value in (slurm | torchrun).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("lightning.fabric.Fabric.launch", lambda _: None)
+    monkeypatch.setattr(rank_zero_only, "rank", 0)  # which the Trainer sets for the whole process
+    assert Trainers({"accelerator": "cpu", "devices": 2}).first.global_rank == 1

@@ -9,7 +9,7 @@ from datamodules import DensePatchDataModule
 from patchnet import PatchClassifier, PatchNetError, SceneClassifier, fit
 from patchnet.callbacks.resumable import Stopped
 from patchnet.pipeline.stages import SceneStages
-from tests.tiny import CPU, PATCHES, changed, classifier, weights
+from tests.tiny import ONE_DEVICE, PATCHES, changed, classifier, weights
 
 
 class Killed(BaseException):
@@ -40,7 +40,7 @@ def start(scenes):
         model = classifier(networks={"main": {"depth": 1}}, finetune={"patch_loss": 0.1, "augment": True})
         stages = {
             "weak": {"epochs": 2, "patches": PATCHES},
-            "trainer": {**CPU, "max_epochs": 2, "callbacks": [callback]},
+            "trainer": {**ONE_DEVICE, "max_epochs": 2, "callbacks": [callback]},
         }
         data = DensePatchDataModule(scenes, batch_size=8, workers=workers)
         return fit(model, data, out, **{"resume": True, "wandb": False, **stages, **options})
@@ -63,9 +63,9 @@ def test_resumed_at_an_epochs_end_equals_the_unbroken_run(start, unbroken, tmp_p
     assert set(resumed.metrics["stages"]) == {"weak", "closed_form", "end_to_end"}
 
 
-@pytest.mark.parametrize(("step", "steps_left"), [("closed_form", 6), ("probe", 6), ("_with_all_images", 6)])
+@pytest.mark.parametrize(("step", "steps_left"), [("closed_form", 6), ("end_to_end", 6)])
 def test_no_finished_stage_is_redone_and_the_wandb_id_is_kept(start, unbroken, tmp_path, monkeypatch, step, steps_left):
-    tracked = {"wandb": step == "probe"}
+    tracked = {"wandb": step == "end_to_end"}
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(SceneStages, step, lambda *_, **__: kill())
         start(tmp_path, At(), **tracked)
@@ -106,7 +106,7 @@ def test_the_clock_saves_too(start, tmp_path):
 def test_a_non_finite_loss_stops_with_the_last_checkpoint_intact(start, tmp_path, kind, stage):
     with pytest.raises(PatchNetError, match="no longer finite"):
         start(tmp_path, At(kind, 4, lambda module: next(module.parameters()).data.fill_(torch.nan)), save_minutes=0)
-    saved = torch.load(tmp_path / f"progress/{stage}-last.ckpt", weights_only=True)
+    saved = torch.load(tmp_path / f".patchnet/progress/{stage}-last.ckpt", weights_only=True)
     assert saved["global_step"] == 4 and all(x.isfinite().all() for x in saved["state_dict"].values())
 
 

@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 from datamodules import DensePatchDataModule
 from patchnet import fit
 from patchnet.report.explanation_page import write_explanations
-from tests.tiny import CPU, PATCHES, classifier
+from tests.tiny import ONE_DEVICE, PATCHES, classifier
 
 HOSTILE = ['<script>alert("x")', '"><img src=x onerror=y>', "$\\bad{ {{ 7 }} 日本"]
 
@@ -27,7 +27,9 @@ def test_pages_are_whole_and_names_stay_text(scenes, tmp_path):
     for folder, name in zip(scenes.iterdir(), HOSTILE):
         shutil.copytree(folder, tmp_path / "photos" / name)
     data = DensePatchDataModule(tmp_path / "photos")
-    run = fit(classifier(), data, tmp_path / "run", weak={"epochs": 2, "patches": PATCHES}, trainer=CPU, wandb=False)
+    run = fit(
+        classifier(), data, tmp_path / "run", weak={"epochs": 2, "patches": PATCHES}, trainer=ONE_DEVICE, wandb=False
+    )
     write_explanations(
         run.model.explain([tmp_path / "photos" / name / "000.png" for name in HOSTILE]), tmp_path / "why"
     )

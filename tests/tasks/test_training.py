@@ -6,8 +6,7 @@ from lightning.pytorch import Callback
 
 from datamodules import RandomPatchDataModule
 from patchnet import PatchClassifier, PatchNet, PatchNetError, SceneClassifier, fit
-from patchnet.nn.encoder import Encoder
-from tests.tiny import CPU, PATCHES, OwnData, changed, classifier, trainer, weights
+from tests.tiny import ONE_DEVICE, PATCHES, OwnData, changed, classifier, trainer, weights
 
 PARTS = {
     "head": "model.head.",
@@ -31,7 +30,7 @@ class WithoutVal(OwnData):
 @pytest.mark.parametrize("part", PARTS)
 def test_the_chosen_part_moves_and_no_other(part):
     rates = {name: 1e-2 * (name == part) for name in PARTS}
-    model, start = classifier(finetune={**rates, "refit_head": False}, networks={"main": {"depth": 1}}), Start()
+    model, start = classifier(finetune=rates, networks={"main": {"depth": 1}}), Start()
     trainer(max_epochs=2, callbacks=[start]).fit(model, WithoutVal())
     moved = changed(start.weights, model)
     assert moved and all(PARTS[part] in key and "running" not in key for key in moved)
@@ -39,9 +38,9 @@ def test_the_chosen_part_moves_and_no_other(part):
 
 
 def test_training_starts_at_the_closed_form(tmp_path):
-    start, closed = Start(), fit(classifier(), OwnData(), tmp_path, trainer=CPU, wandb=False).model
+    start, closed = Start(), fit(classifier(), OwnData(), tmp_path, trainer=ONE_DEVICE, wandb=False).model
     trainer(max_epochs=1, callbacks=[start]).fit(classifier(), OwnData())
-    torch.testing.assert_close(start.weights, closed.state_dict())
+    torch.testing.assert_close(start.weights, weights(closed))
 
 
 def test_epochs_that_lose_leave_the_starting_point():
@@ -49,7 +48,7 @@ def test_epochs_that_lose_leave_the_starting_point():
         def on_train_batch_end(self, trainer, module, *_):
             module.model.head.bias.data[0] += 5
 
-    model, start = classifier(finetune={"refit_head": False}), Ruin()
+    model, start = classifier(), Ruin()
     trainer(max_epochs=2, callbacks=[start]).fit(model, OwnData())
     assert [entry["epoch"] for entry in model.history] == [0, 1, 2]
     assert not changed(start.weights, model)
@@ -60,8 +59,7 @@ def test_frozen_blocks_run_once_however_many_epochs(tmp_path, monkeypatch):
     stem = model.model.encoder.networks["main"].backbone.model.conv1[0]
     stem.register_forward_hook(lambda _, inputs, __: images.append(len(inputs[0])))
     trainer(max_epochs=3).fit(model, OwnData())
-    passes = len(Encoder.entries(model.model.encoder))
-    assert sum(images) == passes * (24 + 9 + 1)  # one more image gives the shapes
+    assert sum(images) == len(model.model.encoder.frozen_features({"main": 1})) * (24 + 9)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +102,7 @@ def test_weak_supervision_learns_and_its_checkpoint_is_a_backbone(tmp_path):
     model = PatchClassifier("test_resnet", False, schedule={"rate": 1e-2}, patches=PATCHES)
     fitter = trainer(max_epochs=12)
     fitter.fit(model, OwnData())
-    assert fitter.callback_metrics["val/vote_accuracy"] > 0.8 and fitter.callback_metrics["val/patch_accuracy"] > 0.6
+    assert fitter.callback_metrics["val/accuracy"] > 0.8 and fitter.callback_metrics["train/patch_accuracy"] > 0.6
     model.save(tmp_path / "model.ckpt")
     images = torch.rand(2, 3, 32, 32)
     torch.testing.assert_close(PatchNet(tmp_path).backbone(images), model.eval().backbone(images))

@@ -1,55 +1,18 @@
 """A user's own module, given the three methods by which timm separates features from head."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import NamedTuple
-
-import torch
 from torch import Tensor, nn
 
+from patchnet.backbones.tracing import calls_of, same, trial_image, trying, works
 from patchnet.errors import PatchNetError, first_line
-
-
-class Call(NamedTuple):
-    module: nn.Module
-    input: object
-    output: object
-
-
-@contextmanager
-def recorded_calls(model: nn.Module) -> Iterator[list[Call]]:
-    """The calls of `model`'s children, in order, with each container opened once. Modes are left as they were."""
-    calls: list[Call] = []
-    containers = (nn.Sequential, nn.ModuleList)
-    parts = {part for child in model.children() for part in (child if isinstance(child, containers) else [child])}
-    hooks = [
-        part.register_forward_hook(lambda module, args, out: calls.append(Call(module, args[0] if args else None, out)))
-        for part in parts
-    ]
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        with torch.no_grad():
-            yield calls
-    finally:
-        for hook in hooks:
-            hook.remove()
-        for module, mode in modes.items():
-            module.training = mode
-
-
-def trial_image(model: nn.Module, resolution: int) -> Tensor:
-    like = next(model.parameters(), torch.zeros(()))
-    return torch.rand(1, 3, resolution, resolution, generator=torch.Generator().manual_seed(0)).to(like)
 
 
 def with_timm_methods(module: nn.Module, resolution: int) -> nn.Module:
     if all(hasattr(module, method) for method in ("forward_features", "forward_head", "get_classifier")):
         return module
     image = trial_image(module, resolution)
-    with recorded_calls(module) as calls:
+    with trying(module):
         try:
-            output = module(image)
+            calls, output = calls_of(module, module, image)
         except RuntimeError as error:
             raise PatchNetError(f"The module fails on a {resolution}-pixel image: {first_line(error)}") from error
         steps = [call.module for call in calls]
@@ -57,7 +20,8 @@ def with_timm_methods(module: nn.Module, resolution: int) -> nn.Module:
         split = max((index + 1 for index, is_map in enumerate(maps) if is_map), default=0)
         if isinstance(output, Tensor):
             model = Chain(steps[:split], steps[split:])
-            if split and _reproduces(model, image, output):
+            head = nn.Identity() if output.ndim == 4 and not model.head else model.forward_head
+            if split and works(lambda x: same(head(model.forward_features(x)), output), image):
                 return model
             if output.ndim == 4:
                 return Chain([module], [])
@@ -99,12 +63,3 @@ class Chain(nn.Module):
 
 def _pooled(x: Tensor) -> Tensor:
     return x.mean((2, 3)) if x.ndim == 4 else x
-
-
-def _reproduces(model: Chain, image: Tensor, output: Tensor) -> bool:
-    try:
-        features = model.forward_features(image)
-        found = features if output.ndim == 4 and not model.head else model.forward_head(features)
-    except (RuntimeError, TypeError):
-        return False
-    return found.shape == output.shape and torch.allclose(found, output, atol=1e-5)

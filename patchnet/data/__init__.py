@@ -1,0 +1,1 @@
+"""The images of a fit, from any DataModule, and the plan that says what each is used for."""
