@@ -1,6 +1,8 @@
-# The default with DINOv2-B in place of DINOv2-S.
+# The default with DINOv2-B beside it, whose patches are named by SigLIP's words.
 base: default
 model:
   networks:
-    main: {backbone: vit_base_patch14_dinov2.lvd142m}
-    object: {resolution: 224}
+    second: {backbone: vit_base_patch14_dinov2.lvd142m, resolution: 224, patch_resolution: null}
+  branches:
+    whole-second: {encoding: average, region: whole, root: false, network: second}
+    presence-second: {encoding: presence, network: second, layer: 0.8, codewords: 64, width: 128, whiten: 0.25}

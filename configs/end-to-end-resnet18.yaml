@@ -5,8 +5,8 @@ model:
     scene: {backbone: resnet18.tv_in1k, resolution: 256, patch_resolution: null, depth: 2}
   branches:
     whole-scene: {encoding: average, region: whole, root: false, network: scene}
-    vsad-scene: {codewords: 64, width: 100, network: scene}
-    vsad-scene-middle: {codewords: 64, width: 100, network: scene, layer: 0.8}
+    presence-scene: {encoding: presence, codewords: 96, width: 192, whiten: 0.25, network: scene}
+    presence-scene-middle: {encoding: presence, codewords: 96, width: 192, whiten: 0.25, network: scene, layer: 0.8}
   finetune: {backbone: 1.5e-4, patch_loss: 2.0}
 weak:
   network: scene

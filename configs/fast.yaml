@@ -5,5 +5,5 @@ model:
     main: {backbone: resnet18.tv_in1k, resolution: 256, patch_resolution: null}
   branches:
     whole: {encoding: average, region: whole, root: false}
-    vsad: {codewords: 64, width: 100}
-    vsad-middle: {codewords: 64, width: 100, layer: 0.8}
+    presence: {encoding: presence, codewords: 96, width: 192, whiten: 0.25}
+    presence-middle: {encoding: presence, layer: 0.8, codewords: 96, width: 192, whiten: 0.25}

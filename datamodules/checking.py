@@ -11,8 +11,8 @@ import xxhash
 from torch import Tensor
 
 from patchnet import ranks
+from patchnet.cache import DiskCache, digest
 from patchnet.errors import PatchNetError, some
-from patchnet.features.cache import DiskCache, digest
 from patchnet.images import UnreadableImage, read_image, twins
 from patchnet.progress import progress
 from patchnet.settings import Cache

@@ -26,7 +26,7 @@ MOST_WORKERS = 12
 
 
 class LabelledImages(Dataset[tuple[Tensor, int]]):
-    """One split's photographs as (3, size, size) bytes, with each one's place in `classes`."""
+    """One split's photographs as (3, size, size) bytes, with each one's place in `classes`, or else -1."""
 
     def __init__(self, collection: Collection, split: str, classes: list[str], size: int, transform: Transform) -> None:
         self.collection, self.rows, self.classes, self.size = collection, collection.rows[split], classes, size
@@ -34,7 +34,7 @@ class LabelledImages(Dataset[tuple[Tensor, int]]):
             [collection.items[row] for row in self.rows],
             {name: place for place, name in enumerate(classes)},
         )
-        self.paths, self.labels = [str(item.path) for item in items], [places[item.label] for item in items]
+        self.paths, self.labels = [str(item.path) for item in items], [places.get(item.label, -1) for item in items]
         self.transform = transform
 
     def listing(self) -> Listing:

@@ -10,13 +10,16 @@ from torch.utils.data import DataLoader
 
 from datamodules.collection import Collection, class_names
 from datamodules.dataset import LabelledImages, Transform, loader
+from datamodules.items import Item
 from datamodules.listing import layout_of, list_items
 from datamodules.scenes import demo_folder
 from patchnet.data.protocols import Learner
 from patchnet.errors import PatchNetError
+from patchnet.images.finding import find_images
 from patchnet.images.twins import Seen
 from patchnet.progress import log
 from patchnet.settings import Cache, Data, Grid, Layout
+from patchnet.words import matched
 
 CALTECH_TRAINING_IMAGES = 30
 
@@ -24,7 +27,7 @@ CALTECH_TRAINING_IMAGES = 30
 class DensePatchDataModule(LightningDataModule):
     """Labelled photographs as batches of bytes (B, 3, size, size) and class indices. The model's grid cuts the patches.
 
-    `settings.Data` describes the arguments up to `check`.
+    `settings.Data` describes the arguments up to `check`, and `unlabelled`.
 
     Args:
         image_size: Side that images are squashed to; null for the model's.
@@ -49,6 +52,7 @@ class DensePatchDataModule(LightningDataModule):
         image_size: int | None = None,
         classes: Sequence[str] | None = None,
         transform: Transform = None,
+        unlabelled: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__()
         name = None if root is None else os.fspath(root)
@@ -59,6 +63,9 @@ class DensePatchDataModule(LightningDataModule):
         self.root, self.synthetic = None if root is None else Path(root).expanduser(), root is None
         if self.root is not None and not self.root.exists():
             raise PatchNetError(f"There is nothing at {root}; give a folder of class folders, or a table, as the root.")
+        self.unlabelled = None if unlabelled is None else Path(unlabelled).expanduser()
+        if self.unlabelled is not None and not (unlabelled and self.unlabelled.is_dir()):
+            raise PatchNetError(f"There is no folder of unlabelled photographs at {str(unlabelled)!r}.")
         self.batch_size, self.image_size, self.transform = batch_size, image_size, transform
         self.classes, self.left_out = list(classes or []), 0
         self._served: tuple[Learner | None, Seen | None] = None, None
@@ -77,7 +84,10 @@ class DensePatchDataModule(LightningDataModule):
         layout = layout_of(self.root) if settings.layout == "auto" else settings.layout
         items = list_items(self.root, layout, settings.partition)
         keeps_classes = seen is not None or served is None  # a run's fit starts afresh
-        classes = class_names(items, self.classes or list(getattr(model, "classes", []) if keeps_classes else []))
+        known = self.classes or list(getattr(model, "classes", []) if keeps_classes else [])
+        renamed = matched({item.label for item in items}, known)
+        items = [item._replace(label=renamed[item.label]) for item in items] if known else items
+        classes = class_names(items, known)
         collection = Collection(items, settings.check, getattr(model, "cache", Cache()))
         per_class = {"train": settings.per_class, "test": settings.test_per_class}
         if seen is not None:
@@ -97,9 +107,8 @@ class DensePatchDataModule(LightningDataModule):
     def images(self, split: str) -> LabelledImages:
         self.setup()
         assert self._collection is not None
-        size = self.image_size or getattr(self._model, "image_size", Grid.image_size)
         return LabelledImages(
-            self._collection, split, self.classes, int(size), self.transform if split == "train" else None
+            self._collection, split, self.classes, self._size, self.transform if split == "train" else None
         )
 
     def train_dataloader(self) -> DataLoader[Any]:
@@ -113,6 +122,19 @@ class DensePatchDataModule(LightningDataModule):
 
     def predict_dataloader(self) -> DataLoader[Any]:
         return self._loader("test")
+
+    def unlabelled_dataloader(self) -> DataLoader[Any] | None:
+        if self.unlabelled is None:
+            return None
+        if not (items := [Item(path, "") for path in find_images(self.unlabelled)]):
+            raise PatchNetError(f"There are no photographs in {self.unlabelled}.")
+        collection = Collection(items, False, getattr(self._model, "cache", Cache()))
+        images = LabelledImages(collection, "train", [], self._size, None)
+        return loader(images, self.batch_size, self.settings.workers, shuffle=False)
+
+    @property
+    def _size(self) -> int:
+        return int(self.image_size or getattr(self._model, "image_size", Grid.image_size))
 
     def _loader(self, split: str) -> DataLoader[Any]:
         cached = getattr(self._model, "cached_loader", lambda _: None)(split)

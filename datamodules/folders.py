@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from datamodules.items import SPLIT_NAMES, Item, class_name
+from datamodules.items import SPLIT_NAMES, Item
 from patchnet.errors import PatchNetError, some
+from patchnet.files import tidy
 from patchnet.images import entries, find_images, is_image
 from patchnet.progress import log
 
@@ -35,7 +36,7 @@ def _classes(parent: Path, split: str | None) -> list[Item]:
     empty = [folder for folder, paths in found.items() if not paths]
     if empty and split in (None, "train"):
         raise PatchNetError(f"These class folders hold no photographs: {some(empty)}. Fill or remove them.")
-    return [Item(path, class_name(folder.name), split) for folder, paths in found.items() for path in paths]
+    return [Item(path, tidy(folder.name), split) for folder, paths in found.items() for path in paths]
 
 
 def _subfolders(parent: Path) -> list[Path]:

@@ -1,12 +1,11 @@
 """A labelled file, and what every way of listing them shares."""
 
-import unicodedata
 from pathlib import Path
 from typing import NamedTuple
 
 from patchnet.errors import PatchNetError
+from patchnet.files import read_text
 
-MOST_LIST_BYTES = 2 * 10**9
 SPLIT_NAMES = {
     "train": "train",
     "training": "train",
@@ -23,22 +22,6 @@ class Item(NamedTuple):
     label: str
     split: str | None = None  # train, val or test, if the data says
     group: str | None = None  # images of one group stay in one split
-
-
-def class_name(name: str) -> str:
-    """One spelling for accents, which macOS writes apart from their letters, and for spaces."""
-    return " ".join(unicodedata.normalize("NFC", name).split())
-
-
-def read_text(path: Path) -> str:
-    if not path.is_file():
-        raise PatchNetError(f"There is no list at {path}.")
-    if path.stat().st_size > MOST_LIST_BYTES:
-        raise PatchNetError(f"{path} is over the limit of {MOST_LIST_BYTES // 10**9} GB for a list of files.")
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise PatchNetError(f"{path} is not UTF-8 text; save it as UTF-8 (in a spreadsheet, as CSV UTF-8).") from error
 
 
 def read_lines(path: Path) -> list[str]:

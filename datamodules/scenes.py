@@ -11,8 +11,8 @@ from typing import NamedTuple
 from PIL import Image, ImageDraw
 
 from patchnet import files
+from patchnet.cache import cache_folder
 from patchnet.errors import PatchNetError
-from patchnet.features.cache import cache_folder
 from patchnet.settings import Cache
 
 SIDE = 256

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from datamodules.items import SPLIT_NAMES, Item, class_name, read_text
+from datamodules.items import SPLIT_NAMES, Item
 from patchnet.errors import PatchNetError
+from patchnet.files import read_text, tidy
 
 HEADER_WITHIN = 20  # lines; a title may stand above the header
 COLUMNS = {  # each column's own name, which wins over the others that people give it
@@ -25,9 +26,9 @@ NO_VALUE = re.compile(r"#(n/a|name\?|(value|ref|num|null|div/0|spill|calc)!)|n/a
 def table(path: Path) -> list[Item]:
     """Paths are absolute, or relative to the table's folder."""
     rows, items = list(_rows(path)), dict[Path, Item]()
-    labels = _labels({class_name(row["label"]) for _, row in rows})
+    labels = _labels({tidy(row["label"]) for _, row in rows})
     for line, row in rows:
-        where, label = f"Line {line} of {path}", class_name(row["label"])
+        where, label = f"Line {line} of {path}", tidy(row["label"])
         if not row["path"] or not label:
             raise PatchNetError(f"{where} lacks a {'label' if row['path'] else 'path'}; fill it in or remove the line.")
         if blanks := [name for name in ("label", "group") if NO_VALUE.fullmatch(row.get(name, ""))]:
@@ -40,7 +41,7 @@ def table(path: Path) -> list[Item]:
         split = row.get("split", "").lower()
         if split and split not in SPLIT_NAMES:
             raise PatchNetError(f"{where} has the split {row['split']!r}; write train, val or test.")
-        group = _whole(class_name(row.get("group", "")).casefold()) or None
+        group = _whole(tidy(row.get("group", "")).casefold()) or None
         item = Item(_located(path.parent, row["path"]), labels[label], SPLIT_NAMES.get(split), group)
         if items.setdefault(item.path, item) != item:
             raise PatchNetError(f"{where} lists {row['path']} again, with other values; keep one of the lines.")

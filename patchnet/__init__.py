@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from patchnet.nn.fisher import FisherVector as FisherVector
     from patchnet.nn.patchnet import Bag as Bag
     from patchnet.nn.patchnet import PatchNet as PatchNet
+    from patchnet.nn.presence import PresenceCode as PresenceCode
     from patchnet.nn.projection import Projection as Projection
     from patchnet.nn.vlad import VLAD as VLAD
     from patchnet.nn.vsad import VSAD as VSAD
@@ -32,6 +33,7 @@ _HOMES = {
     "PatchGrid": "grid",
     "PatchNet": "nn.patchnet",
     "PatchNetError": "errors",
+    "PresenceCode": "nn.presence",
     "Projection": "nn.projection",
     "RandomPatches": "random_patches",
     "SceneClassifier": "tasks.scene_classifier",

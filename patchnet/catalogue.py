@@ -11,6 +11,7 @@ from patchnet.errors import PatchNetError
 from patchnet.settings import Branch, build
 
 FINETUNE = "finetune"  # the one baseline that is a training run instead of a set of branches
+RECIPES = ("fast", "default", "accurate", "vsad-resnet18")  # which are baselines too, with their own networks
 PAPER_SIZE = 128
 
 
@@ -25,6 +26,10 @@ def expand(names: list[str]) -> list[str]:
     return list(dict.fromkeys(row for name in names for row in _catalogue()["tables"].get(name, [name])))
 
 
+def of_branches(names: list[str]) -> list[str]:
+    return [name for name in names if name not in (FINETUNE, *RECIPES)]
+
+
 def baseline_branches(
     name: str, networks: list[str], classifiers: list[str], sizes: tuple[int, ...]
 ) -> dict[str, Branch]:
@@ -34,7 +39,7 @@ def baseline_branches(
     for term in name.split("+"):
         row, *changes = term.split("/")
         if row not in rows:
-            known = ", ".join([*rows, FINETUNE, *_catalogue()["tables"]])
+            known = ", ".join([*rows, FINETUNE, *RECIPES, *_catalogue()["tables"]])
             raise PatchNetError(f"There is no baseline {row!r}; there are {known}.")
         if isinstance(rows[row], str):
             spelled = "+".join("/".join([part, *changes]) for part in rows[row].split("+"))

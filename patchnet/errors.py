@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+UNCALIBRATED = "This model knows its classes by their names alone, so its probabilities are not calibrated."
 NOT_FINITE = "A network gives NaN or infinity; check its weights, or use precision 32."
 
 

@@ -1,6 +1,7 @@
-"""The names of our files, and writing one so that a kill or a full disk leaves the old one whole."""
+"""The names of our files, reading a list, and writing so that a kill or a full disk leaves the old file whole."""
 
 import os
+import unicodedata
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,11 +9,28 @@ from pathlib import Path
 
 from patchnet.errors import PatchNetError
 
+MOST_LIST_BYTES = 2 * 10**9
 PARTIAL = ".partial"
 MODEL, PATCHNET, CONFIG, METRICS, REPORT = "model.ckpt", "patchnet.ckpt", "config.yaml", "metrics.json", "report.html"
 PREDICTIONS, SUSPECTS, EXPLANATIONS = "predictions.csv", "suspects.csv", "explanations.jsonl"
 RESULTS = (MODEL, PATCHNET, METRICS, REPORT, PREDICTIONS, SUSPECTS)
 OWN = ".patchnet"  # in a run folder: its lock, and what a resumed run needs
+
+
+def read_text(path: Path) -> str:
+    if not path.is_file():
+        raise PatchNetError(f"There is no list at {path}.")
+    if path.stat().st_size > MOST_LIST_BYTES:
+        raise PatchNetError(f"{path} is over the limit of {MOST_LIST_BYTES // 10**9} GB for a list.")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise PatchNetError(f"{path} is not UTF-8 text; save it as UTF-8 (in a spreadsheet, as CSV UTF-8).") from error
+
+
+def tidy(name: str) -> str:
+    """One spelling for accents, which macOS writes apart from their letters, and for spaces."""
+    return " ".join(unicodedata.normalize("NFC", name).split())
 
 
 def is_run(folder: Path) -> bool:

@@ -25,6 +25,7 @@ from patchnet.ops import (
 
 LEAST_PRIOR = 1e-12
 LEAST_ENERGY = 1e-3  # of a codeword that is normalised by itself, as a share of the mean
+ABSENT = 0.3  # patches; in the presence code, a codeword with fewer fades out
 ROOT_NODES = 56
 ROOT_KNEE = 1e-6  # below this share of a code's mean magnitude, the signed root's slope stops growing
 
@@ -51,6 +52,23 @@ def vsad(
     priors, offsets, stds, centre = _centred(descriptors, priors, means, stds)
     sums = moments(descriptors, probabilities, centre, mask, order, backend)
     return _standardised(sums, offsets, stds, priors.rsqrt(), 1.0)
+
+
+def presence(
+    descriptors: Tensor, assignments: Tensor, mean: Tensor, mask: Tensor | None = None, *, backend: Backend = "auto"
+) -> Tensor:
+    """Σ q (x − μ) / √(Σ q + 0.3), with one `mean` (D) for all codewords and `assignments` q (B, N, K).
+
+    The root lets a small object count for more than its area, and the constant keeps an absent one near zero.
+    """
+    mask = _checked(descriptors, mean[None], mask)
+    if assignments.shape[:-1] != descriptors.shape[:2]:
+        raise PatchNetError(
+            f"assignments must be (B, N, K) with B, N = {descriptors.shape[:2]}, not {assignments.shape}."
+        )
+    mean = mean.to(working(descriptors))
+    sums = moments(descriptors, assignments, mean, mask, 1, backend)
+    return _residuals(sums, mean - mean.detach()) * (sums.mass + ABSENT).rsqrt()[..., None, None]
 
 
 def fisher_vector(

@@ -22,4 +22,5 @@ def _from_first(header: dict[str, Any]) -> None:
     if header["kind"] == "scene":
         header["finetune"].pop("refit_head")
         header["head"]["prior"] = "data"
-        header.update(image_size=header["grid"]["image_size"], trained_on={})
+        header.update(image_size=header["grid"]["image_size"], trained_on={}, prompts={}, calibrated=True)
+        header["lacks"] = ["head.class_means", "head.class_offsets"]  # so every picture counts as familiar

@@ -16,20 +16,23 @@ class RandomPatches(Patches):
 
         In training P is `count`; otherwise the patches are the four corners and the centre, at the middle size.
         """
-        images = unit_range(images).float()
-        if max(images.shape[-2:]) > self.image_size:
-            images = resize(images, self.image_size)
-        if not training:
-            side = sorted(self.sizes)[len(self.sizes) // 2] / self.image_size
-            places = torch.tensor([[0.0, 0], [-1, -1], [1, -1], [-1, 1], [1, 1]]).to(images.device, non_blocking=True)
-            places = places[: 1 if side == 1 else 5].expand(len(images), -1, -1)
-            return self._cut(images, places * (1 - side), torch.full_like(places, side))
+        if training:
+            return self.drawn(images)[0]
+        side = sorted(self.sizes)[len(self.sizes) // 2] / self.image_size
+        places = torch.tensor([[0.0, 0], [-1, -1], [1, -1], [-1, 1], [1, 1]]).to(images.device, non_blocking=True)
+        places = places[: 1 if side == 1 else 5].expand(len(images), -1, -1)
+        return self._cut(images, places * (1 - side), torch.full_like(places, side))
+
+    def drawn(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Random patches, and their centres and extents as `_cut` takes them. A mirrored one has a negative width."""
         draws = torch.rand(len(images), self.count, 7, device=images.device)
         sizes = torch.tensor(self.sizes).to(images.device, non_blocking=True) / self.image_size
         sides = sizes[(draws[..., :1] * len(sizes)).long().clamp_max(len(sizes) - 1)]
         across = torch.where(draws[..., 1:2] < 0.5, -sides, sides) if self.mirror else sides
-        patches = self._cut(images, (2 * draws[..., 2:4] - 1) * (1 - sides), torch.cat([across, sides], dim=-1))
-        return _jittered(patches, 1 + self.jitter * (2 * draws[..., 4:] - 1)) if self.jitter else patches
+        centres, extents = (2 * draws[..., 2:4] - 1) * (1 - sides), torch.cat([across, sides], dim=-1)
+        patches = self._cut(images, centres, extents)
+        patches = _jittered(patches, 1 + self.jitter * (2 * draws[..., 4:] - 1)) if self.jitter else patches
+        return patches, centres, extents
 
     @classmethod
     def nearly_whole(cls, side: int, resolution: int, jitter: float = 0.0) -> "RandomPatches":
@@ -38,7 +41,9 @@ class RandomPatches(Patches):
 
     def _cut(self, images: Tensor, centres: Tensor, extents: Tensor) -> Tensor:
         """`centres` and `extents` are (B, P, 2), as x and y in grid_sample's [-1, 1]."""
-        side = self.resolution
+        images, side = unit_range(images).float(), self.resolution
+        if max(images.shape[-2:]) > self.image_size:
+            images = resize(images, self.image_size)
         steps = (torch.arange(side, device=images.device) + 0.5) * (2 / side) - 1
         x, y = (centres[..., None] + extents[..., None] * steps).unbind(2)  # (B, P, side)
         grid = torch.stack(torch.broadcast_tensors(x[:, :, None], y[..., None]), dim=-1).flatten(1, 2)

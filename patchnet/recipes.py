@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from functools import reduce
 from importlib import resources
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ PRETRAIN = "pretrain"  # the recipes of that command start with its name
 SECTIONS = {"model", "data", "trainer", "weak", "baselines", "wandb", "networks", "grid", "finetune", "cache"}
 SECTIONS |= {"schedule", "patches"}
 TEXTS = {"root", "out", "dir", "backbone", "weights", "network", "name", "project", "entity", "group", "tags"}
+TEXTS |= {"words", "classes", "unlabelled", "teacher"}
 
 
 class _Loader(yaml.SafeLoader):
@@ -30,6 +32,9 @@ class _Loader(yaml.SafeLoader):
         for key, value in node.value:
             if key.value == "finetune":  # its `backbone` is a rate
                 value.holds_rates = True
+            elif key.value == "prompts" and isinstance(value, yaml.MappingNode):
+                for text in chain(*value.value):
+                    text.tag = "tag:yaml.org,2002:str"
             elif key.value in TEXTS and not hasattr(node, "holds_rates"):
                 for text in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     if isinstance(text, yaml.ScalarNode) and not text.tag.endswith(":null"):

@@ -59,9 +59,16 @@ def command(capsys, tmp_path, monkeypatch):
     return call
 
 
+@pytest.fixture(scope="session")
+def siglip(tmp_path_factory):
+    from tests.image_text import write_model
+
+    return write_model(tmp_path_factory.mktemp("siglip"))
+
+
 @pytest.fixture
-def tiny_backbones(monkeypatch):
-    """Every timm name gives a tiny random network of its family, and nothing is downloaded."""
+def tiny_backbones(monkeypatch, siglip):
+    """Every name gives a tiny random network of its family, and nothing is downloaded."""
     from patchnet.backbones import loading
 
     real = loading.from_timm
@@ -73,3 +80,4 @@ def tiny_backbones(monkeypatch):
             return real(f"test_{family}", False, None, resolution)
 
     monkeypatch.setattr(loading, "from_timm", tiny)
+    monkeypatch.setattr(loading, "from_open_clip", lambda _, *rest, real=loading.from_open_clip: real(siglip, *rest))

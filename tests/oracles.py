@@ -15,6 +15,10 @@ def vsad(x, p, priors, means, stds):
     )
 
 
+def presence(x, q, mean):
+    return ((q[..., None] * (x[:, :, None] - mean)).sum(1) / (q.sum(1)[..., None] + 0.3).sqrt())[:, :, None]
+
+
 def fisher_vector(x, priors, means, stds):
     posteriors = (Normal(means, stds).log_prob(x[:, :, None]).sum(3) + priors.log()).softmax(2)
     return vsad(x, posteriors, priors, means, stds) / x.shape[1] * x.new_tensor([1, 0.5**0.5])[:, None]

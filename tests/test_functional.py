@@ -14,6 +14,10 @@ from tests.oracles import error, problem
 
 ENCODINGS = {
     "vsad": (functional.vsad, oracles.vsad),
+    "presence": (
+        lambda x, p, w, m, s, **kw: functional.presence(x, p, m[0], **kw),
+        lambda x, p, w, m, s: oracles.presence(x, p, m[0]),
+    ),
     "fisher": (
         lambda x, p, *book, **kw: functional.fisher_vector(x, *book, **kw),
         lambda x, p, *book: oracles.fisher_vector(x, *book),
@@ -62,7 +66,7 @@ def test_a_masked_bag_is_the_shorter_bag(name, bags, patches, codewords, width):
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["vsad", "fisher"])
+@pytest.mark.parametrize("name", ["vsad", "presence", "fisher"])
 def test_gradcheck(name):
     inputs = [x.double().requires_grad_() for x in problem(2, 5, 3, 2)]
     for check in (torch.autograd.gradcheck, torch.autograd.gradgradcheck):

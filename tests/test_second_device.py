@@ -16,7 +16,8 @@ from tests.second_device import DEVICE, SecondDevice
 from tests.tiny import PATCHES, classifier, quick_fit
 
 BRANCHES = {
-    name: {"encoding": name, "codewords": 2, "width": 3} for name in ("fisher", "vlad", "soft-vlad", "dirichlet")
+    name: {"encoding": name, "codewords": 2, "width": 3}
+    for name in ("fisher", "vlad", "soft-vlad", "dirichlet", "presence")
 }
 
 
@@ -30,8 +31,8 @@ def test_the_simulation_notices_mixing_and_waiting():
     assert device.counts == {"to the device": 1, "waits": 2}
 
 
-@pytest.mark.parametrize("on_device", [True, False])
-def test_every_stage(scenes, tmp_path, monkeypatch, on_device):
+@pytest.mark.parametrize(("on_device", "taught"), [(True, False), (True, True), (False, True)])
+def test_every_stage(scenes, run, tmp_path, monkeypatch, on_device, taught):
     device, marks, real = SecondDevice(), {}, FeatureStream.batches
     if not on_device:
         monkeypatch.setattr(codes, "_room", lambda _: 0)
@@ -52,6 +53,7 @@ def test_every_stage(scenes, tmp_path, monkeypatch, on_device):
     model, data = classifier(**settings, cache={"dir": tmp_path / "cache"}), DensePatchDataModule(scenes, batch_size=3)
     options = {**second_device.options(), "callbacks": [Steps()], "log_every_n_steps": 99}
     stages = {"weak": {"epochs": 1, "patches": PATCHES}, "baselines": ["vlad/codewords=2"], "trainer": options}
+    stages["weak"]["teacher"] = str(run.folder) if taught else None
     with device:
         run = quick_fit(model, data, tmp_path / "run", 1, **stages)
         pictures = [scenes / "park/000.png"]

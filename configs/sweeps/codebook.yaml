@@ -4,6 +4,6 @@ method: grid
 metric: {name: val/accuracy, goal: maximize}
 command: [patchnet, fit, --data.root, photos, "${args}"]
 parameters:
-  model.branches.vsad.codewords: {values: [32, 64, 128]}
-  model.branches.vsad.width: {values: [64, 128]}
-  model.branches.vsad.whiten: {values: [0.0, 0.5]}
+  model.branches.presence.codewords: {values: [32, 64, 128]}
+  model.branches.presence.width: {values: [64, 128]}
+  model.branches.presence.whiten: {values: [0.0, 0.5]}

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ class Origin:
     resolution: int
     # How its layers are reached. Trials decide that once, on the real weights; `format 1` means as that format did.
     layers: Literal["unknown", "children", "blocks", "intermediates", "one", "format 1"] = "unknown"
+    text: dict[str, Any] = field(default_factory=dict)  # of an image-text network: its source, pooling and logit scale
 
 
 class Backbone(nn.Module, ABC):
@@ -42,6 +43,7 @@ class Backbone(nn.Module, ABC):
     class_token = False
     fixed_size = False  # whether it takes only `origin.resolution`
     resumable = False  # whether `run` can start in the middle
+    pools_slowly = False  # whether windows cost so much that their descriptors are cached, and not the map
     checkpointing = False
     seen = Seen()  # the images that it has trained on in this package
 
@@ -64,6 +66,10 @@ class Backbone(nn.Module, ABC):
     @abstractmethod
     def embed_windows(self, windows: Tensor) -> Tensor:
         """(M, bins, bins, ...) to descriptors (M, window_width)."""
+
+    def embed_cells(self, cells: Tensor) -> Tensor:
+        """Each cell (n, channels) of one image's last map as a window of its own."""
+        return self.embed_windows(cells[:, None, None].expand(-1, self.bins, self.bins, -1))
 
     @abstractmethod
     def classify(self, descriptors: Tensor) -> Tensor:

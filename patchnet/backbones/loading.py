@@ -10,6 +10,8 @@ from torch import nn
 
 from patchnet import checkpoint
 from patchnet.backbones.base import Backbone, Origin
+from patchnet.backbones.image_text import ImageTextBackbone
+from patchnet.backbones.open_clip_models import from_open_clip, is_image_text
 from patchnet.backbones.own_module import with_timm_methods
 from patchnet.backbones.timm_models import WithoutRandomFill, from_timm, is_builtin
 from patchnet.backbones.timm_style import TimmBackbone
@@ -33,7 +35,7 @@ def load_backbone(source: str | nn.Module, pretrained: bool, weights: str | None
         return TimmBackbone(with_timm_methods(source, resolution), origin)
     if not is_builtin(source) and (Path(source).expanduser().exists() or source.endswith(".ckpt")):
         return restored_backbone(checkpoint.load(source, "patch"), None)
-    return from_timm(source, pretrained, weights, resolution)
+    return (from_open_clip if is_image_text(source) else from_timm)(source, pretrained, weights, resolution)
 
 
 def restored_backbone(content: dict[str, Any], module: nn.Module | None) -> Backbone:
@@ -60,4 +62,4 @@ def rebuild_backbone(described: dict[str, Any], module: Any) -> Backbone:
     with torch.random.fork_rng(devices=[]):
         with WithoutRandomFill():
             model = timm.create_model(origin.architecture, pretrained=False, **origin.options)
-        return TimmBackbone(model, origin)
+        return (ImageTextBackbone if origin.text else TimmBackbone)(model, origin)

@@ -4,6 +4,7 @@ import difflib
 import json
 import re
 from collections import Counter
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from patchnet.backbones.base import Origin
+from patchnet.backbones.hub import announce_download, hub_file
 from patchnet.backbones.timm_style import TimmBackbone
 from patchnet.errors import PatchNetError, first_line, some
 
@@ -39,47 +41,49 @@ def is_builtin(name: str) -> bool:
     return ":" not in name and timm.is_model(name)
 
 
-def hub_file(name: str, file: str) -> Path:
-    """A file of a `local-dir:` or `hf-hub:` model."""
-    source, _, place = name.partition(":")
-    if source == "local-dir":
-        return Path(place).expanduser() / file
-    from huggingface_hub import hf_hub_download
-
-    repository, _, revision = place.partition("@")
-    return Path(hf_hub_download(repository, file, revision=revision or None))
-
-
 def from_timm(name: str, pretrained: bool, weights: str | None, resolution: int) -> TimmBackbone:
     name = re.sub(r"^(hf[-_]hub:)?timm/", "", name) if is_builtin(name.rpartition("timm/")[2]) else name
     architecture, config, arguments = _described(name)
     if IMAGE_TEXT.search(name) and not _imagenet_names(config["num_classes"]) and weights is None:
         arguments["num_classes"] = 0
     overlay = None if weights is None else _local_weights(Path(weights).expanduser(), architecture, config)
-    choices: list[dict[str, Any]] = [{}]
-    if config.get("fixed_input_size"):
-        # A ViT's positions are resampled once, here. Other fixed models' weights are tied to their native size.
-        choices = [{"img_size": resolution, **FLEXIBLE[0]}, *FLEXIBLE[1:]]
-    for options in choices:
-        try:
-            options = {**arguments, **options}
-            model: Any = timm.create_model(name, pretrained or bool(overlay), pretrained_cfg_overlay=overlay, **options)
+    try:
+        if pretrained and not overlay:
+            announce_download(name if ":" in name else f"hf-hub:timm/{name}", "model.safetensors")
+        model, options, resolution = create(name, overlay or pretrained, arguments, resolution, config)
+    except Exception as error:  # the hub client has errors of its own
+        if overlay:
+            raise PatchNetError(f"The weights in {weights} do not fit {name}: {_misfits(error)}") from error
+        remedy = "Check the network, or give a local file as `weights`."
+        raise PatchNetError(f"Cannot get the weights of {name} ({first_line(error)[:80]}). {remedy}") from error
+    names = (config.get("label_names") or _imagenet_names(model.num_classes)) if pretrained and not weights else []
+    mean, std = list(model.pretrained_cfg["mean"]), list(model.pretrained_cfg["std"])
+    return TimmBackbone(model, Origin(architecture, options, mean, std, [str(name) for name in names], resolution))
+
+
+def create(
+    name: str,
+    weights: dict[str, Any] | bool,
+    arguments: dict[str, Any],
+    resolution: int,
+    config: dict[str, Any] | None = None,
+) -> tuple[Any, dict[str, Any], int]:
+    """The model at any input size that it allows, the arguments that build it again, and the nearest such resolution.
+
+    `weights` are settings to lay over its pretrained ones, or whether to load those.
+    """
+    config, overlay = config or _described(name)[1], weights if isinstance(weights, dict) else None
+    # A ViT's positions are resampled once, here. Other fixed models' weights are tied to their native size.
+    flexible: list[dict[str, Any]] = [{"img_size": resolution, **FLEXIBLE[0]}, *FLEXIBLE[1:]]
+    for options in flexible if config.get("fixed_input_size") else [{}]:
+        with suppress(TypeError) if options else nullcontext():
+            model: Any = timm.create_model(name, bool(weights), pretrained_cfg_overlay=overlay, **arguments | options)
             break
-        except Exception as error:  # the hub client has errors of its own
-            if isinstance(error, TypeError) and options != arguments:
-                continue
-            if overlay:
-                raise PatchNetError(f"The weights in {weights} do not fit {name}: {_misfits(error)}") from error
-            remedy = "Check the network, or give a local file as `weights`."
-            raise PatchNetError(f"Cannot get the weights of {name} ({first_line(error)[:80]}). {remedy}") from error
     if config.get("fixed_input_size") and not getattr(model, "dynamic_img_size", False):
         resolution = options.get("img_size") or config["input_size"][-1]
     elif patch := getattr(getattr(model, "patch_embed", None), "patch_size", None):
         resolution = max(1, round(resolution / patch[0])) * patch[0]
-    names = (config.get("label_names") or _imagenet_names(model.num_classes)) if pretrained and not weights else []
-    mean, std = list(model.pretrained_cfg["mean"]), list(model.pretrained_cfg["std"])
-    options = {**options, "num_classes": model.num_classes}
-    return TimmBackbone(model, Origin(architecture, options, mean, std, [str(name) for name in names], resolution))
+    return model, {**arguments, **options, "num_classes": model.num_classes}, resolution
 
 
 def _described(name: str) -> tuple[str, dict[str, Any], dict[str, Any]]:

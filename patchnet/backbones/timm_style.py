@@ -147,7 +147,7 @@ class TimmBackbone(Backbone):
         self.tokens, self.class_token = outputs[self.last].ndim == 3, bool(self.prefix) and self._last_is_final
         ratio = image.shape[-1] / maps[-1].shape[2]
         self.stride = round(ratio) if self.tokens else 2 ** round(math.log2(ratio))
-        windows = maps[-1][:, :1, :1].expand(2, self.bins, self.bins, -1)
+        windows = self.poolable(outputs[self.last])[:, :1, :1].expand(2, self.bins, self.bins, -1)
         self._head_takes_windows = self._last_is_final
         self._head_takes_windows &= works(self.embed_windows, windows)  # one with positions takes whole maps only
         descriptors = self.embed_windows(windows)

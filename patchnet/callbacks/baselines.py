@@ -1,5 +1,6 @@
 """The papers' baselines, beside any run."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,15 +17,14 @@ from patchnet.data.plan import FitData
 from patchnet.errors import PatchNetError
 from patchnet.features.runtime import Runtime
 from patchnet.grid import PatchGrid
-from patchnet.nn.encoder import Encoder
+from patchnet.nn.encoder import WHOLE, Encoder
 from patchnet.nn.patchnet import PatchNet
-from patchnet.settings import Branch, Grid, Head, build
-from patchnet.tasks.comparison import PROBE, Comparison, Outcome
+from patchnet.settings import Grid, Head, build
+from patchnet.tasks.comparison import PROBE, Comparison, Outcome, fitted_recipe, measured
 from patchnet.tasks.metrics import Figures
 from patchnet.tasks.patch_classifier import PatchClassifier
 from patchnet.tasks.scene_classifier import SceneClassifier
 
-WHOLE = Branch("average", region="whole", root=False)
 QUIET: dict[str, Any] = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
@@ -35,7 +35,7 @@ class Baselines(Callback):
     training. `results` has the latest figures by name.
 
     Args:
-        names: Baselines or tables of them, such as nu2-fv, vsad/codewords=64 or semantic-fv-table.
+        names: Baselines or tables of them, such as nu2-fv, vsad/codewords=64 or semantic-fv-table; or a recipe.
         every_n_epochs: Also score them this often during training; 0 for never.
         head: Their classifier; by default the model's. The probe always has the ridge.
         grid: Their patches; by default the model's.
@@ -74,7 +74,7 @@ class Baselines(Callback):
     def check(self, module: LightningModule) -> None:
         """Raise now if a name is wrong, and not after the training."""
         with _untouched(module):
-            self.comparison(module).encoder([PROBE, *(name for name in self.names if name != catalogue.FINETUNE)])
+            self.comparison(module).encoder([PROBE, *catalogue.of_branches(self.names)])
 
     def evaluate(
         self, module: Any, trainer: Trainer, data: FitData, scored: Tensor | None, names: list[str]
@@ -85,10 +85,15 @@ class Baselines(Callback):
             comparison = self.comparison(module)
             if scored is None and _is_training(module):  # these weights' features will never be read again
                 comparison.cache = replace(comparison.cache, max_gb=0)
-            if encoded := [name for name in names if name != catalogue.FINETUNE]:
+            if encoded := catalogue.of_branches(names):
                 found = comparison.run(encoded, Runtime.of(trainer), data, scored)
             if catalogue.FINETUNE in names and scored is not None:
                 found[catalogue.FINETUNE] = comparison.finetune(lambda: self._like(trainer), data, scored)
+            for name in (name for name in names if name in catalogue.RECIPES and scored is not None):
+                assert scored is not None
+                start, runtime = time.perf_counter(), Runtime.of(trainer)
+                outcome = measured(fitted_recipe(name, module, data, runtime)[0], data, runtime, scored)
+                found[name] = outcome._replace(seconds=time.perf_counter() - start)
         return found
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

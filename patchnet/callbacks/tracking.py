@@ -4,14 +4,13 @@ import io
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.loggers import WandbLogger
 from lightning.pytorch.utilities import rank_zero_only
-from PIL import Image
 
 from patchnet import ranks
 from patchnet.errors import first_line
@@ -145,12 +144,12 @@ class RunLogger(WandbLogger):
             self.log_table("confusion_table", ["Actual", "Predicted", "nPredictions"], rows)
 
     @harmless
-    def log_extras(self, mistakes: list[tuple[Image.Image, str]], model: Path) -> None:
+    def log_extras(self, mistakes: Sequence[tuple[Any, ...]], model: Path) -> None:
         """What is logged only on a flag."""
         import wandb
 
         if self.settings.images and mistakes:
-            self.experiment.log({"mistakes": [wandb.Image(image, caption=caption) for image, caption in mistakes]})
+            self.experiment.log({"mistakes": [wandb.Image(image, caption=caption) for image, caption, _ in mistakes]})
         if self.settings.model:
             artifact = wandb.Artifact(f"model-{self.experiment.id}", type="model")
             artifact.add_file(str(model))

@@ -42,13 +42,17 @@ class SceneModel:
 
     Args:
         networks: By name, as in --model.networks.main.backbone resnet50.
-        branches: A baseline's name; or by name, as in --model.branches.vsad.codewords 128.
+        branches: A baseline's name; or by name, as in --model.branches.presence.codewords 128.
+        words: The codewords of an image-text network: a file with one on each line, or a list.
+        prompts: What class names mean, as in '{k1: a kitchen}'.
         seed: Of the codebooks and of training.
         backend: Of the aggregation: auto, matmul or triton.
     """
 
     networks: dict[str, Any] = field(default_factory=dict)
     branches: dict[str, Any] | str | None = None
+    words: Any = None
+    prompts: dict[str, Any] | None = None
     seed: int = 0
     backend: Literal["auto", "matmul", "triton"] = "auto"
     grid: Grid = field(default_factory=Grid)
@@ -94,8 +98,13 @@ class Training:
 
 @dataclass
 class Fit(Training):
-    """Fit a scene classifier. --trainer.max_epochs above 0 adds end-to-end training."""
+    """Fit a scene classifier. --trainer.max_epochs above 0 adds end-to-end training.
 
+    Args:
+        classes: Make a model from these names alone, without photographs, as in '[kitchen, bedroom]'.
+    """
+
+    classes: Any = None
     model: SceneModel = field(default_factory=SceneModel)
     weak: Weak = field(default_factory=Weak)
 
@@ -106,8 +115,10 @@ class Pretrain(Training):
 
     Args:
         seed: Of the weights and of training.
+        teacher: A `fit` run whose class scores, words and descriptors each patch learns too.
     """
 
+    teacher: str | None = None
     seed: int = 0
     model: PatchModel = field(default_factory=PatchModel)
 

@@ -12,7 +12,7 @@ from patchnet.cli import flags
 from patchnet.errors import PatchNetError, first_line
 from patchnet.settings.checking import explained
 
-MAPPINGS = ("--model.networks.", "--model.branches.")
+MAPPINGS = ("--model.networks.", "--model.branches.", "--model.words", "--model.prompts", "--classes")
 OF_THIS_CALL = ("out", "seed_everything", *flags.SWITCHES)
 
 
@@ -90,20 +90,28 @@ def _pairs(argv: list[str]) -> tuple[list[tuple[str, str]], list[str]]:
 
 
 def _recipe(command: str, argv: list[str]) -> tuple[str, dict[str, Any], list[str]]:
-    """The recipe's name, the recipe with the flags for networks and branches laid over it, and the other words."""
+    """The recipe's name, the recipe with the flags that reach into it laid over it, and the other words."""
     (pairs, rest), own = _pairs(argv), recipes.names(command)
-    chosen = configs_in(argv) or ["default" if command == "fit" else command]
+    taught = "-taught" * any(word.partition("=")[0] == "--teacher" for word in rest)
+    chosen = configs_in(argv) or ["default" if command == "fit" else command + taught]
     if foreign := [name for name in chosen if name in recipes.names() and name not in own]:
         raise PatchNetError(f"{foreign[0]} is not a recipe of {command}, which has {', '.join(own)}.")
     recipe = recipes.of_fit(*chosen) if command == "fit" else reduce(recipes.merged, map(recipes.load, chosen))
     for flag, text in (pair for pair in pairs if pair[0].startswith(MAPPINGS)):
         keys = flag[2:].split(".")
-        if keys[1] == "branches" and isinstance(recipe["model"].get("branches"), str):
+        if "branches" in keys and isinstance(recipe["model"].get("branches"), str):
             raise PatchNetError(
                 "This recipe's branches are a baseline's; set it as in --model.branches vsad/codewords=64."
             )
         try:
-            value = None if text in ("None", "null") else text if keys[-1] in recipes.TEXTS else recipes.parse(text)
+            is_text = (keys[-1] in recipes.TEXTS or keys[-2:-1] == ["prompts"]) and not text.startswith("[")
+            value = (
+                None
+                if text in ("None", "null")
+                else text
+                if is_text
+                else recipes.parse(f"{keys[-1]}: {text}")[keys[-1]]
+            )
         except yaml.YAMLError as error:
             raise PatchNetError(f"{flag} cannot read {text!r}; write a list as [64,128].") from error
         for key in reversed(keys[1:]):

@@ -17,10 +17,13 @@ from patchnet.callbacks import Baselines
 from patchnet.callbacks.resumable import Stopped
 from patchnet.cli.parsing import CommandLine
 from patchnet.errors import PatchNetError
-from patchnet.pipeline import results, runs
+from patchnet.pipeline import runs
+from patchnet.pipeline.run_folder import RunFolder
 from patchnet.progress import log
+from patchnet.report import summary
 from patchnet.tasks.patch_classifier import PatchClassifier
 from patchnet.tasks.scene_classifier import SceneClassifier
+from patchnet.words import vocabulary
 
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
 logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
@@ -28,6 +31,10 @@ logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
 
 def fit(line: CommandLine) -> int:
     settings = line.settings
+    if settings["model"]["words"] is not None:  # so that config.yaml does not depend on the file
+        settings["model"]["words"] = vocabulary(settings["model"]["words"])
+    if settings["classes"] is not None:
+        return _from_names(line)
 
     def run(data: dict[str, Any], out: str | Path | None) -> runs.Run[SceneClassifier]:
         datamodule = DensePatchDataModule(**data)
@@ -47,7 +54,7 @@ def fit(line: CommandLine) -> int:
     out, data = Path(settings["out"]).expanduser(), {**settings["data"], "layout": "sun397"}
     if files.is_run(out):
         raise PatchNetError(f"{out} is a run already, and is never overwritten; choose another --out.")
-    mean = results.over_partitions(
+    mean = summary.over_partitions(
         [run({**data, "partition": n}, out / f"partition-{n:02}").metrics for n in SUN_PARTITIONS]
     )
     if ranks.is_first():
@@ -64,7 +71,12 @@ def pretrain(line: CommandLine) -> int:
     model = PatchClassifier(**settings["model"], **line.optimisation)
     with _resumable():
         found = runs.pretrain(
-            model, datamodule, settings["out"], seed=settings["seed"], **_options(line, settings["data"])
+            model,
+            datamodule,
+            settings["out"],
+            seed=settings["seed"],
+            teacher=settings["teacher"],
+            **_options(line, settings["data"]),
         )
     backbone, root = (shlex.quote(str(path)) for path in (found.folder, datamodule.root))
     _summary(found, f"patchnet fit --config fast --model.networks.main.backbone {backbone} --data.root {root}")
@@ -86,9 +98,22 @@ def test(line: CommandLine) -> int:
     datamodule, baselines = DensePatchDataModule(**settings["data"]), Baselines(**settings["baselines"])
     metrics = runs.test(model, datamodule, trainer=line.trainer, baselines=baselines)
     if ranks.is_first():
-        print(results.text(metrics))
+        print(summary.text(metrics))
         if out:
             files.write(out, json.dumps(metrics, indent=2) + "\n")
+    return 0
+
+
+def _from_names(line: CommandLine) -> int:
+    settings, classes = line.settings, line.settings["classes"]
+    if settings["data"]["root"] is not None:
+        raise PatchNetError(
+            "--classes makes a model without photographs; leave out --data.root, and `patchnet test` it."
+        )
+    folder = RunFolder(settings["out"], "names", line.recorded, settings["resume"])
+    model = SceneClassifier.from_names(classes.split(",") if isinstance(classes, str) else classes, **settings["model"])
+    found = runs.save_unfitted(model, folder)
+    _summary(found, f"patchnet predict {shlex.quote(str(found.folder))} PHOTOS")
     return 0
 
 
@@ -112,4 +137,4 @@ def _resumable() -> Iterator[None]:
 
 def _summary(run: runs.Run[Any], next_command: str) -> None:
     if ranks.is_first():
-        print(f"\n{results.text(run.metrics)}\n\nReport: {run.folder / files.REPORT}\nNext:   {next_command}")
+        print(f"\n{summary.text(run.metrics)}\n\nReport: {run.folder / files.REPORT}\nNext:   {next_command}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from patchnet import files
-from patchnet.errors import PatchNetError
+from patchnet.errors import UNCALIBRATED, PatchNetError
 
 if TYPE_CHECKING:
     from patchnet.nn.model import SceneModel
@@ -64,7 +64,9 @@ def predict(argv: list[str]) -> int:
 
 
 def embed(argv: list[str]) -> int:
-    parser = _Parser("embed", "Write unit-length codes, as the arrays `paths` and `codes`.")
+    parser = _Parser(
+        "embed", "Write unit-length codes, as the arrays `paths` and `codes`, and the `model`'s fingerprint."
+    )
     parser.add_argument("--out", required=True, metavar="FILE.npz")
     parser.add_argument("--dimensions", type=int, metavar="D", help="reduce the codes to this width")
     args, unreadable = parser.parse_intermixed_args(argv), _Unreadable()
@@ -72,7 +74,9 @@ def embed(argv: list[str]) -> int:
     from patchnet.inference import prediction, writers
 
     with _loaded(args) as model:
-        count = writers.write_codes(prediction.embed(model, args.paths, args.dimensions, unreadable), out)
+        count = writers.write_codes(
+            prediction.embed(model, args.paths, args.dimensions, unreadable), out, model.fingerprint()
+        )
     if count:
         print(f"Wrote {count} codes to {out}.", file=sys.stderr)
     return unreadable.code
@@ -87,7 +91,9 @@ def explain(argv: list[str]) -> int:
     from patchnet.report.explanation_page import PAGE, write_explanations
 
     with _loaded(args) as model:
-        if write_explanations(explanation.explain(model, args.paths, args.label, unreadable), args.out):
+        if write_explanations(
+            explanation.explain(model, args.paths, args.label, unreadable), args.out, model.calibrated
+        ):
             print(f"Open {args.out / PAGE}.", file=sys.stderr)
     return unreadable.code
 
@@ -126,6 +132,8 @@ def _loaded(args: argparse.Namespace) -> Iterator["SceneModel"]:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise PatchNetError(f"There is no device {args.device!r} here; try --device {best}.") from error
     model = load_model(args.model).to(device)
+    if not model.calibrated:
+        print(f"patchnet: {UNCALIBRATED}", file=sys.stderr)
     dtype = torch.float16 if args.precision == "16-mixed" else torch.bfloat16
     with torch.autocast(device.type, dtype, enabled=args.precision != "32"):
         yield model

@@ -20,6 +20,7 @@ from patchnet.errors import PatchNetError
 
 Loader = DataLoader[Any]
 SPLITS = ("train", "val", "test")
+UNLABELLED = "unlabelled"  # a further split, which comes last
 HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from patchnet.data.loaders import SPLITS
+from patchnet.data.loaders import SPLITS, UNLABELLED
 from patchnet.data.protocols import SceneData
 from patchnet.data.source import ImageSource
 from patchnet.errors import PatchNetError
@@ -32,23 +32,34 @@ class Plan:
     val: Tensor
     test: Tensor
     memorised: Tensor  # a network has trained on the image or on its group, so its features say too much
+    unlabelled: Tensor  # for a teacher to label; none repeats an image of the splits
     drawn: tuple[str, ...] = ()  # the splits that were taken from the training images
+    targets: Tensor | None = None  # (n, C): the label or a teacher's probabilities, once it has labelled some images
 
     @classmethod
     def of(cls, source: ImageSource, classes: list[str], trained_on: Seen, known: frozenset[str] = frozenset()) -> Self:
         """`known` are the classes of networks whose training images cannot all be recognised."""
         listing = source.listing
-        train, val, test = (torch.tensor([split == name for split in source.splits]) for name in SPLITS)
-        labels = torch.tensor(listing.labels)
+        masks = [torch.tensor([split == name for split in source.splits]) for name in (*SPLITS, UNLABELLED)]
+        train, val, test, unlabelled = masks
+        count = int((~unlabelled).sum())
+        labels, digests, signatures = torch.tensor(listing.labels[:count]), listing.digests, listing.signatures
         classes = classes or source.classes or [str(index) for index in range(int(labels.max()) + 1)]
         if labels.min() < 0 or labels.max() >= len(classes):
             found = f"{int(labels.min())} to {int(labels.max())}"
             raise PatchNetError(f"The labels run from {found}, but the classes from 0 to {len(classes) - 1}.")
-        groups = torch.tensor(find_groups(listing.signatures, listing.labels, listing.groups)[0])
-        memorised = trained_on.recognises(listing.digests, listing.signatures)
+        firsts = find_groups(signatures[:count], listing.labels[:count], listing.groups[:count])[0]
+        groups = torch.tensor([*firsts, *range(count, len(train))])
+        labels = torch.cat([labels, torch.full((len(train) - count,), -1)])
+        if count < len(train):
+            unlabelled[count:] = ~Seen(digests[:count], signatures[:count]).recognises(
+                digests[count:], signatures[count:]
+            )
+        memorised = trained_on.recognises(digests, signatures)
         memorised |= train & torch.tensor([name in known for name in classes])[labels]
         drawn = tuple(source.datamodule.drawn) if isinstance(source.datamodule, SceneData) else ()
-        return cls(tuple(classes), labels, groups, train, val, test, torch.isin(groups, groups[memorised]), drawn)
+        memorised = torch.isin(groups, groups[memorised])
+        return cls(tuple(classes), labels, groups, train, val, test, memorised, unlabelled, drawn)
 
     @property
     def scored(self) -> Tensor:
@@ -73,6 +84,20 @@ class Plan:
         # Cross-validation tunes on the fitted images, if enough of them are new to the networks.
         tuned = fresh | (val & (2 * fresh.sum() < fitted.sum()))
         return Roles(self._enough(fitted), _rows(tuned), _rows(val if val.any() else tuned))
+
+    def labelled_by(self, probabilities: Tensor) -> "Plan":
+        """The plan in which the unlabelled images that a teacher places in any class are training images too."""
+        added = self.unlabelled & (probabilities.sum(1) > 0.5)
+        if not added.any():
+            return self
+        labels = torch.where(added, probabilities.argmax(1), self.labels)
+        targets = (labels[:, None] == torch.arange(len(self.classes))).float()
+        targets[added] = probabilities[added] / probabilities[added].sum(1, keepdim=True)
+        return replace(self, labels=labels, train=self.train | added, targets=targets)
+
+    def unaided(self) -> "Plan":
+        """The plan without a teacher's labels."""
+        return replace(self, train=self.train & ~self.unlabelled, targets=None)
 
     def after_training(self) -> "Plan":
         """The plan once a network has taken gradient steps on the training split."""

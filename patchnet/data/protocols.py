@@ -48,6 +48,14 @@ class Learner(Protocol):
 
 
 @runtime_checkable
+class UnlabelledData(Protocol):
+    """A DataModule with further photographs for a teacher to label."""
+
+    def unlabelled_dataloader(self) -> DataLoader[Any] | None:
+        """Batches as in the other splits, with the label -1."""
+
+
+@runtime_checkable
 class SceneData(Protocol):
     """A DataModule that draws its own splits, and fits its images to the model."""
 

@@ -31,14 +31,29 @@ class RowSampler(DistributedSampler[int]):
         return iter(rows[list(super().__iter__())].tolist())
 
 
+class ShareSampler(RowSampler):
+    """Shuffles within the rank's own `ranks.share` of the rows, for what only that rank has in memory."""
+
+    def __iter__(self) -> Iterator[int]:
+        own, generator = ranks.share(self.rows), torch.Generator().manual_seed(self.seed + self.module.current_epoch)
+        return iter(own[torch.randperm(len(self), generator=generator) % len(own)].tolist())
+
+
 def epoch_loader(
-    source: ImageSource, rows: Tensor, load: Callable[..., Any], module: LightningModule, seed: int | None
+    source: ImageSource,
+    rows: Tensor,
+    load: Callable[..., Any],
+    module: LightningModule,
+    seed: int | None,
+    sampler: type[RowSampler] = RowSampler,
 ) -> Loader:
     """With the batch size and the weights of the split's own loader."""
     own = source.parts[source.splits[rows[0]]].loader
-    weights = own.sampler.weights[rows] if seed is not None and isinstance(own.sampler, WeightedRandomSampler) else None
+    weights = None
+    if seed is not None and isinstance(own.sampler, WeightedRandomSampler) and rows[-1] < len(own.sampler.weights):
+        weights = own.sampler.weights[rows]
     batches = BatchSampler(
-        RowSampler(rows, module, seed, weights), own.batch_size or 16, own.drop_last and seed is not None
+        sampler(rows, module, seed, weights), own.batch_size or 16, own.drop_last and seed is not None
     )
     return source.loader(batches, load, lasting=True)
 

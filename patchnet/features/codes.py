@@ -23,20 +23,21 @@ def collect(
     widths: Mapping[str, int],
     runtime: Runtime,
     folder: Path,
+    dtype: torch.dtype = torch.float32,
 ) -> dict[str, Tensor]:
     """Each branch's codes (len(rows), width) in the order of the sorted `rows`, from batches in any order."""
-    size, device, order = 4 * len(rows) * sum(widths.values()), runtime.device, rows.numpy()
+    size, device, order = dtype.itemsize * len(rows) * sum(widths.values()), runtime.device, rows.numpy()
     on_device = size <= _room(device)
     if on_device or size <= MOST_IN_MEMORY:
-        flat = torch.empty(size // 4, dtype=torch.float32, device=device if on_device else "cpu")
+        flat = torch.empty(size // dtype.itemsize, dtype=dtype, device=device if on_device else "cpu")
     else:
-        flat = _mapped(size, folder)
+        flat = _mapped(size, folder).view(dtype)
     parts = flat.split([len(rows) * width for width in widths.values()])
     stored = {name: part.view(len(rows), width) for (name, width), part in zip(widths.items(), parts)}
 
     def store(places: Tensor, codes: Mapping[str, Tensor]) -> None:
         for name, code in codes.items():
-            stored[name].index_copy_(0, places, code.float())
+            stored[name].index_copy_(0, places, code.to(dtype))
 
     aside = Aside(device)
     for found, codes in batches:
@@ -61,7 +62,7 @@ def _mapped(size: int, folder: Path) -> Tensor:
         with tempfile.TemporaryFile(dir=folder if os.access(folder, os.W_OK) else None) as file:
             if hasattr(os, "posix_fallocate"):  # writing to a mapped file on a full disk would kill the process
                 os.posix_fallocate(file.fileno(), 0, size)
-            return torch.from_numpy(np.memmap(file, np.float32, "w+", shape=size // 4))
+            return torch.from_numpy(np.memmap(file, np.uint8, "w+", shape=size))
     except OSError as error:
         remedy = "Free some space, or set --model.cache.dir to another disk."
         raise PatchNetError(f"The codes need {size / 1e9:.1f} GB in {folder}: {error.strerror}. {remedy}") from error

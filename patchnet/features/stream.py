@@ -14,8 +14,8 @@ import timm
 import torch
 from torch import Tensor
 
+from patchnet.cache import DiskCache, digest
 from patchnet.data.source import ImageSource, digests_of
-from patchnet.features.cache import DiskCache, digest
 from patchnet.features.runtime import Aside, Runtime
 from patchnet.nn.encoder import IMAGES, Encoder, FeatureName, Features
 from patchnet.nn.patchnet import Descriptors

@@ -1,7 +1,7 @@
 """The head in closed form: branch weights, strength, solution, class offsets and temperature."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from patchnet.ops import product
 from patchnet.settings import Head
 
 SEARCH_ROWS = 2000  # images that the branch weights and the strength are chosen on
+PRIOR_SCALE = 0.025  # a logit of the prior, in the units of the targets, at a weight of 1
 FEW_ROWS = 400  # tuning on a validation split this small would flatter its scores
 
 
@@ -30,15 +31,19 @@ class Examples(NamedTuple):
     fitted: Tensor
     tuned: Tensor
     classes: int
+    prior: Tensor | None = None  # (n, C): logits from elsewhere, which count as far as held-out images bear them out
+    targets: Tensor | None = None  # (n, C): probabilities for the ridge to fit, in place of the labels
 
     def subset(self, rows: Tensor) -> "Examples":
-        return Examples(self.labels[rows], self.groups[rows], self.fitted[rows], self.tuned[rows], self.classes)
+        parts: list[Any] = [part[rows] if isinstance(part, Tensor) else part for part in self]
+        return Examples(*parts)
 
 
 class FittedHead(NamedTuple):
     weight: Tensor  # (W, C)
     bias: Tensor
     gains: Tensor
+    prior_weight: float  # the outputs are codes·weight + bias + this times the prior
     knee: Tensor
     temperature: Tensor
     scores: Tensor  # (n, C) on the CPU: calibrated, and by a head that was not fitted to the row
@@ -57,24 +62,32 @@ class _Problem:
         counts, places = labels[fitted].bincount(minlength=examples.classes), labels * (FOLDS + 1) + folds
         self.fair = counts[labels] > places[fitted].bincount(minlength=int(places.max()) + 1)[places]
         targets = torch.zeros(len(labels), examples.classes).scatter_(1, labels[:, None], 1)
+        targets = targets if examples.targets is None or settings.kind == "svm" else examples.targets
         counts = counts if self.balanced else torch.ones_like(counts)
         self.counts, self.targets, self.weights, self.folds = (x.to(device) for x in (counts, targets, weights, folds))
+
+        prior = torch.zeros_like(targets) if examples.prior is None else examples.prior
+        self.prior = PRIOR_SCALE * (prior - prior.mean(1, keepdim=True)).to(device)
 
     def judge(self, mask: Tensor) -> Judge:
         return Judge.of(mask & self.fair, self.examples.labels, self.balanced, self.device)
 
-    def search(self, grams: Tensor, judge: Judge) -> tuple[Tensor, Tensor]:
-        """The gains on these Gram matrices (branches, n, n), and the held-out outputs under them."""
+    def outputs(self, held_out: Tensor, free: Tensor, mean: Tensor | float) -> Tensor:
+        """Of a fit to what `mean` times the prior leaves of the targets, under a slope and a further prior weight."""
+        return held_out + size_offsets(self.counts, free[0]) + (mean + _weight(free[1])) * self.prior
+
+    def search(self, grams: Tensor, judge: Judge) -> tuple[Tensor, float, Tensor]:
+        """The gains on Gram matrices (branches, n, n), the prior's weight as a mean, and the held-out outputs."""
 
         def outputs(free: Tensor) -> Tensor:
-            gram = torch.tensordot(gains_of(free[1:]), grams, 1)
-            held_out = solve_dual(gram, self.targets, self.weights, self.folds).held_out.float()
-            return held_out + size_offsets(self.counts, free[0])
+            gram, mean = torch.tensordot(gains_of(free[3:]), grams, 1), 2.5 * _weight(free[2])
+            held_out = solve_dual(gram, self.targets - mean * self.prior, self.weights, self.folds).held_out
+            return self.outputs(held_out.float(), free, mean)
 
-        free = torch.zeros(1 + len(grams), device=self.device)
+        free = torch.zeros(3 + len(grams), device=self.device)
         if len(judge.rows):
             free = minimise(lambda free: judge.loss(outputs(free)), len(free), self.device)
-        return gains_of(free[1:]), outputs(free)
+        return gains_of(free[3:]), 2.5 * float(_weight(free[2])), outputs(free)
 
 
 @torch.no_grad()
@@ -83,48 +96,56 @@ def fit_head(codes: Sequence[Tensor], examples: Examples, settings: Head, device
     device = torch.device("cpu") if device.type == "mps" else device  # which lacks float64, and some solvers
     problem, count = _Problem(examples, settings, device), len(examples.labels)
     codes, bases = zip(*(_reduced(branch, count, settings.rank, device) for branch in codes))
-    design, unbiased = Design(codes, count, device, problem.weights), None
+    design, mean, unbiased = Design(codes, count, device, problem.weights), 0.0, None
     if not design.mean.isfinite().all():
         raise PatchNetError(NOT_FINITE)
     if settings.kind == "svm":
         design.set_gains(gains := [2 * settings.cost / len(codes)] * len(codes))
         solution = solvers.svm(design, problem.targets, problem.weights, problem.folds, settings.cost)
     else:
-        gains, unbiased = _choose_gains(design, examples, settings)
+        gains, mean, unbiased = _choose_gains(design, examples, settings)
         design.set_gains(gains)
-        solution = solvers.ridge(design, problem.targets, problem.weights, problem.folds)
-    judge, offsets = problem.judge(examples.tuned), torch.zeros_like(solution.bias)
+        solution = solvers.ridge(design, problem.targets - mean * problem.prior, problem.weights, problem.folds)
+    judge, free = problem.judge(examples.tuned), torch.zeros(2, device=device)
     knee, temperature = torch.tensor(0.1), torch.tensor(1.0)  # cautious, if there is nothing to calibrate on
     if len(judge.rows):
-        slope = minimise(lambda free: judge.loss(solution.held_out + size_offsets(problem.counts, free[0])), 1, device)
-        offsets = size_offsets(problem.counts, slope[0])
-        knee, temperature = judge.calibration(solution.held_out + offsets)
-    scores = (link(solution.held_out + offsets, knee) / temperature).cpu()
+        free = minimise(lambda free: judge.loss(problem.outputs(solution.held_out, free, mean)), 2, device)
+        knee, temperature = judge.calibration(problem.outputs(solution.held_out, free, mean))
+    scores = (link(problem.outputs(solution.held_out, free, mean), knee) / temperature).cpu()
     if unbiased is not None:
         scores = torch.where(unbiased.isnan(), scores, unbiased)
     parts = zip(solution.weight.split(design.widths), bases)
     weight = torch.cat([part if basis is None else product(basis, part) for part, basis in parts])
-    return FittedHead(weight, solution.bias + offsets, torch.tensor(gains), knee, temperature, scores, problem.fair)
+    bias, prior_weight = (
+        solution.bias + size_offsets(problem.counts, free[0]),
+        PRIOR_SCALE * float(mean + _weight(free[1])),
+    )
+    return FittedHead(weight, bias, torch.tensor(gains), prior_weight, knee, temperature, scores, problem.fair)
 
 
-def _choose_gains(design: Design, examples: Examples, settings: Head) -> tuple[list[float], Tensor]:
-    """The gains; and where few images tune them, those images' scores under gains that the other half of them chose."""
+def _choose_gains(design: Design, examples: Examples, settings: Head) -> tuple[list[float], float, Tensor]:
+    """The gains and the prior's weight; and where few images tune them, each half's scores under the other's choice."""
     # The rows that can tune go first, and each class gets its turn.
     rows = evenly(2 * examples.labels + examples.tuned, SEARCH_ROWS)
     problem = _Problem(examples.subset(rows), settings, design.device)
     grams = torch.stack([design.gram(rows, [index]) for index in range(len(design.widths))])
     scales = 1 / grams.diagonal(dim1=1, dim2=2).mean(1).clamp_min(1e-8)
     tuned, grams = problem.examples.tuned & problem.fair, grams.mul_(scales[:, None, None])
-    gains, _ = problem.search(grams, problem.judge(tuned))
+    gains, mean, _ = problem.search(grams, problem.judge(tuned))
     unbiased = torch.full((design.count, examples.classes), torch.nan)
     if 0 < int(tuned.sum()) <= min(FEW_ROWS, int(examples.fitted.sum()) / 2):
         halves = torch.zeros_like(tuned)
         halves[tuned] = assign_folds(problem.examples.labels[tuned], problem.examples.groups[tuned], 2) == 1
         for half in (tuned & halves, tuned & ~halves) if halves.any() else ():
-            _, outputs = problem.search(grams, judge := problem.judge(tuned & ~half))
+            *_, outputs = problem.search(grams, judge := problem.judge(tuned & ~half))
             knee, temperature = judge.calibration(outputs)
             unbiased[rows[half]] = (link(outputs, knee) / temperature).cpu()[half]
-    return ranks.from_first((gains * scales).tolist()), unbiased
+    return *ranks.from_first(((gains * scales).tolist(), mean)), unbiased
+
+
+def _weight(free: Tensor) -> Tensor:
+    """A prior that points the wrong way gets no weight."""
+    return torch.where(free >= 0, free, 0)
 
 
 def _reduced(codes: Tensor, count: int, rank: int | None, device: torch.device) -> tuple[Tensor, Tensor | None]:

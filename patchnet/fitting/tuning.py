@@ -13,7 +13,7 @@ from patchnet.fitting.sampling import class_weights
 USUAL_GAIN = 3.0
 MOST_GAIN = 300.0  # keeps K + I well enough conditioned for float32
 REACH = 6.0  # the search moves a log gain by less than this
-EVALUATIONS = 12
+EVALUATIONS = 15
 
 
 class Judge(NamedTuple):

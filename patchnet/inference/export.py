@@ -22,7 +22,7 @@ class _Probabilities(nn.Module):
         self.model = model
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.model(images).softmax(1)
+        return self.model.probabilities(images)
 
 
 def export_onnx(model: SceneModel, path: str | os.PathLike[str]) -> None:
@@ -55,4 +55,5 @@ def export_onnx(model: SceneModel, path: str | os.PathLike[str]) -> None:
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     program.model.metadata_props.update(classes=json.dumps(model.classes), image_size=str(side))
+    program.model.metadata_props.update(calibrated=json.dumps(model.calibrated), model=model.fingerprint())
     files.write(out, program.model_proto.SerializeToString())

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -43,43 +44,53 @@ def listed(pictures: Pictures, on_error: OnError = None) -> Iterator[Picture]:
         raise PatchNetError(f"Expected paths, PIL images, arrays or tensors, not {type(pictures).__name__}.")
 
 
-def batches(
-    model: SceneModel, pictures: Pictures, on_error: OnError = None
-) -> Iterator[tuple[list[str | None], Tensor]]:
-    """Paths (None for a picture in memory) and bytes (B, 3, size, size) on the model's device.
+class Batch(NamedTuple):
+    paths: list[str | None]  # None for a picture in memory
+    images: Tensor  # (B, 3, size, size) bytes, on the model's device
+    extras: list[Any]
 
-    An unreadable file goes to `on_error` and is left out; without `on_error`, it raises.
-    """
+
+def batches(
+    model: SceneModel, pictures: Pictures, on_error: OnError = None, extra: Callable[[Picture], Any] = lambda _: None
+) -> Iterator[Batch]:
+    """An unreadable file goes to `on_error` and is left out; without `on_error`, it raises."""
     model.require_fitted()
-    size = 8 if model.device.type == "cpu" else 64
-    paths: list[str | None] = []
-    images: list[Tensor] = []
+    size, ready = 8 if model.device.type == "cpu" else 64, list[tuple[str | None, Tensor, Any]]()
+
+    def decode(picture: Picture) -> tuple[str | None, Tensor, Any]:
+        return (
+            str(picture) if isinstance(picture, Path) else None,
+            as_pixels(picture, model.encoder.image_size),
+            extra(picture),
+        )
+
+    def batch() -> Batch:
+        paths, images, extras = zip(*ready)
+        ready.clear()
+        return Batch(list(paths), torch.stack(images).to(model.device), list(extras))
+
     on_disk = isinstance(pictures, list) and all(isinstance(item, str | os.PathLike) for item in pictures)
     total = sum(1 for _ in listed(pictures, lambda _: None)) if on_disk or isinstance(pictures, str | Path) else None
-    decoded = _decoded(listed(pictures, on_error), model.encoder.image_size, 2 * size)
-    for picture, future in progress(decoded, "images", total, "image"):
+    for future in progress(_ahead(decode, listed(pictures, on_error), 2 * size), "images", total, "image"):
         try:
-            images.append(future.result())
+            ready.append(future.result())
         except UnreadableImage as error:
             _report(error, on_error)
-            continue
-        paths.append(str(picture) if isinstance(picture, Path) else None)
-        if len(images) == size:
-            yield paths, torch.stack(images).to(model.device)
-            paths, images = [], []
-    if images:
-        yield paths, torch.stack(images).to(model.device)
+        if len(ready) == size:
+            yield batch()
+    if ready:
+        yield batch()
 
 
-def _decoded(pictures: Iterator[Picture], side: int, ahead: int) -> Iterator[tuple[Picture, Future[Tensor]]]:
+def _ahead(decode: Callable[[Picture], Any], pictures: Iterator[Picture], count: int) -> Iterator[Future[Any]]:
     # Pillow releases the interpreter's lock while it decodes, so threads are enough.
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool:
-        waiting: deque[tuple[Picture, Future[Tensor]]] = deque()
+        waiting: deque[Future[Any]] = deque()
         for picture in pictures:
-            waiting.append((picture, pool.submit(as_pixels, picture, side)))
+            waiting.append(pool.submit(decode, picture))
             if not isinstance(picture, Path):
-                waiting[-1][1].result()  # the caller may reuse its buffer, as a video reader does
-            if len(waiting) > ahead:
+                waiting[-1].result()  # the caller may reuse its buffer, as a video reader does
+            if len(waiting) > count:
                 yield waiting.popleft()
         yield from waiting
 

@@ -29,16 +29,16 @@ def predict(
 
     def label(paths: list[str | None], images: Tensor) -> Iterator[Prediction]:
         with torch.no_grad():
-            scores = model(images).cpu()
-        for path, row in zip(paths, scores):
+            probabilities = model.probabilities(images).cpu()
+        for path, row in zip(paths, probabilities):
             top = ranked(model, row, top_k)
             yield Prediction(path, top[0][0] if top[0][1] >= threshold else UNSURE, top[0][1], top)
 
-    return (found for batch in batches(model, pictures, on_error) for found in label(*batch))
+    return (found for batch in batches(model, pictures, on_error) for found in label(*batch[:2]))
 
 
-def ranked(model: SceneModel, scores: Tensor, count: int) -> list[tuple[str, float]]:
-    values, indices = scores.softmax(0).topk(min(count, len(scores)))
+def ranked(model: SceneModel, probabilities: Tensor, count: int) -> list[tuple[str, float]]:
+    values, indices = probabilities.topk(min(count, len(probabilities)))
     return [(model.classes[index], value) for index, value in zip(indices.tolist(), values.tolist())]
 
 
@@ -56,7 +56,7 @@ def embed(
     # NumPy promises that this generator's stream never changes.
     random = np.random.RandomState(0)
     order, signs = (torch.from_numpy(x).to(model.device) for x in (random.permutation(width), random.rand(width) < 0.5))
-    for paths, images in batches(model, pictures, on_error):
+    for paths, images, _ in batches(model, pictures, on_error):
         with torch.no_grad():
             codes = model.head.weighted(model.encoder(images))
         if dimensions is not None and dimensions < width:

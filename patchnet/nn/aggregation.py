@@ -1,7 +1,7 @@
 """What the aggregation layers share."""
 
 import inspect
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,9 @@ from patchnet.settings import Branch
 class Aggregation(nn.Module):
     """Bags of descriptors (B, N, D) to codes of unit length (B, K·orders·D), laid out codeword by codeword.
 
+    A network's feature map (B, D, H, W) is a bag of its cells. Its code has the length `map_scale`, as a linear layer
+    learns too slowly from a code of unit length.
+
     `encode` gives the code before normalisation, (B, K, orders, D). A layer starts random and trainable; `fit` sets it
     from data, and `requires_grad_(False)` freezes it.
 
@@ -28,7 +31,9 @@ class Aggregation(nn.Module):
         backend: "matmul" for plain PyTorch, "triton" for the fused kernels, or "auto".
     """
 
+    map_scale = 32.0
     takes_logits = False  # whether a network's classes are its codewords
+    selected: Tensor  # which of them, if so
 
     def __init__(
         self, width: int, codewords: int, order: Order, root: bool, per_codeword: bool, backend: Backend
@@ -53,7 +58,7 @@ class Aggregation(nn.Module):
         raise NotImplementedError
 
     def forward(self, descriptors: Tensor, mask: Tensor | None = None) -> Tensor:
-        return self.normalise(self.encode(descriptors, mask))
+        return self._code(descriptors, mask)
 
     def normalise(self, codes: Tensor) -> Tensor:
         return functional.normalise(codes, self.root, self.per_codeword)
@@ -77,8 +82,19 @@ class Aggregation(nn.Module):
     def fit_in_branch(self, settings: Branch, inputs: list[Tensor], labels: Tensor, seed: int) -> None:
         self.fit(*inputs, seed=seed)
 
+    def check_assignments(self, descriptors: Tensor, classes: Tensor) -> None:
+        if classes.shape[:-1] != descriptors.shape[:-1] or classes.shape[-1] < self.codewords:
+            raise PatchNetError(
+                f"For descriptors {tuple(descriptors.shape)} and {self.codewords} codewords, the second input must"
+                f" cover the same patches and at least that many classes, not {tuple(classes.shape)}."
+            )
+
     def extra_repr(self) -> str:
         return f"width={self.width}, codewords={self.codewords}, order={self.order}"
+
+    def _code(self, descriptors: Tensor, *others: Tensor | None) -> Tensor:
+        codes = self.normalise(self.encode(*as_bags(self.width, descriptors, *others)))
+        return self.map_scale * codes if descriptors.ndim == 4 else codes
 
     def _points(self, descriptors: Points, mask: Tensor | None) -> Points:
         """The descriptors that a fit should read."""
@@ -86,9 +102,23 @@ class Aggregation(nn.Module):
             if mask is not None:
                 raise PatchNetError("A mask needs one tensor of descriptors; drop the padding from each batch instead.")
             return descriptors
+        descriptors, mask = as_bags(self.width, descriptors, mask)
         if descriptors.shape[-1] != self.width:
             raise PatchNetError(f"This layer has width={self.width}, but descriptors have D={descriptors.shape[-1]}.")
         return descriptors if mask is None else descriptors[mask.bool()]
+
+
+def as_bags(width: int, descriptors: Tensor, *others: Tensor | None) -> list[Any]:
+    """A feature map, channels first or last, as bags (B, H·W, D), and likewise its logits and its mask (B, H, W)."""
+    if descriptors.ndim != 4:
+        return [descriptors, *others]
+    if width not in descriptors.shape[1::2]:
+        raise PatchNetError(f"This layer has width={width}, but the map (B, D, H, W) is {tuple(descriptors.shape)}.")
+    first = descriptors.shape[1] == width
+    return [
+        x if x is None or x.ndim < 3 else (x.movedim(1, 3) if first and x.ndim == 4 else x).flatten(1, 2)
+        for x in (descriptors, *others)
+    ]
 
 
 class GaussianCodebook(nn.Module):

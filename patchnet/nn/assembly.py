@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -11,38 +12,58 @@ from patchnet.catalogue import baseline_branches
 from patchnet.errors import PatchNetError
 from patchnet.grid import PatchGrid
 from patchnet.nn.branch import classifiers
-from patchnet.nn.encoder import Encoder
+from patchnet.nn.encoder import CLASS_NAMES, WHOLE, Encoder
 from patchnet.nn.patchnet import PatchNet
-from patchnet.settings import Branch, Network, build
+from patchnet.progress import log
+from patchnet.settings import Branch, Cache, Network, build
+from patchnet.words import Words
 
 OneNetwork = str | os.PathLike[str] | nn.Module | Network
 Networks = OneNetwork | Mapping[str, OneNetwork | Mapping[str, Any] | None] | None
 
 
-def assemble(networks: Networks | Encoder, branches: Mapping[str, Any] | str | None, grid: Any) -> Encoder:
-    """A network or branch that is None is left out, which lets a flag remove one from a recipe."""
+def assemble(
+    networks: Networks | Encoder,
+    branches: Mapping[str, Any] | str | None,
+    grid: Any,
+    words: Words,
+    names: bool,
+    cache: Cache,
+) -> Encoder:
+    """A network or branch that is None is left out, which lets a flag remove one from a recipe.
+
+    With `names`, the first image-text network also gets the branch that the class names are compared with.
+    """
     if isinstance(networks, Encoder):
         return networks
     if networks is None:
         default = recipes.load("default")["model"]
         networks, branches, grid = default["networks"], branches or default["branches"], grid or default["grid"]
     named = networks if isinstance(networks, Mapping) else {"main": networks}
-    built = {name: patchnet_of(network) for name, network in named.items() if network is not None}
+    built = {name: _patchnet(network, words, cache) for name, network in named.items() if network is not None}
     if not built:
         raise PatchNetError("A model needs at least one network.")
-    grid = build(PatchGrid, grid)
+    grid, readers = build(PatchGrid, grid), [name for name, network in built.items() if network.backbone.origin.text]
+    if words is not None and not readers:
+        raise PatchNetError("`words` needs an image-text network, such as that of the default recipe.")
     if branches is None:
         branches = "vsad+probe" if classifiers(built) else "fv+probe"
-    if isinstance(branches, str):
-        branches = baseline_branches(branches, list(built), classifiers(built), grid.sizes)
-    return Encoder(
-        built, {name: build(Branch, branch) for name, branch in branches.items() if branch is not None}, grid
-    )
+    if isinstance(branches, str):  # a baseline is just what its name says
+        branches, names = baseline_branches(branches, list(built), classifiers(built), grid.sizes), False
+    found = {name: build(Branch, one) for name, one in branches.items() if one is not None and name != CLASS_NAMES}
+    unnamed = [name for name, one in found.items() if one.encoding == "presence" and not classifiers(built)]
+    if unnamed:
+        log.warning("No network has words or classes to name the patches, so Fisher vectors take their place.")
+        found |= {name: replace(found[name], encoding="fisher", codewords=32) for name in unnamed}
+    if names and readers:
+        found[CLASS_NAMES] = replace(WHOLE, network=readers[0])
+    return Encoder(built, found, grid)
 
 
-def patchnet_of(network: OneNetwork | Mapping[str, Any]) -> PatchNet:
-    if isinstance(network, PatchNet):
+def _patchnet(network: OneNetwork | Mapping[str, Any], words: Words, cache: Cache) -> PatchNet:
+    if isinstance(network, PatchNet) and words is None:
         return network
-    if isinstance(network, Network | Mapping):
-        return PatchNet(**vars(build(Network, network)))
-    return PatchNet(network)
+    if isinstance(network, PatchNet):
+        return PatchNet(**{**vars(network.settings), "backbone": network.backbone}, words=words, cache=cache)
+    settings = vars(build(Network, network)) if isinstance(network, Network | Mapping) else {"backbone": network}
+    return PatchNet(**settings, words=words, cache=cache)

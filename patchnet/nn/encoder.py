@@ -18,6 +18,8 @@ M = TypeVar("M", bound=nn.Module)
 FeatureName = tuple[str, Feature]  # a network's name, and one of its features
 Features = dict[FeatureName, Tensor]
 IMAGES: FeatureName = ("", LayerOutput(0, False, -1))  # the images themselves, for a network that has nothing frozen
+WHOLE = Branch("average", region="whole", root=False)
+CLASS_NAMES = "class names"  # the branch whose part of the head is the names' text vectors
 
 
 class Named(nn.Module, Mapping[str, M]):

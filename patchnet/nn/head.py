@@ -8,17 +8,21 @@ from torch import Tensor, nn
 from patchnet.fitting.calibration import link
 from patchnet.ops import exact, product
 
+SURE = 30.0  # a logit whose probability rounds to 1
+
 
 class LinearHead(nn.Module):
     """Codes by branch to calibrated class scores (B, C): link(codes·weight + bias) / temperature.
 
-    The branch weights are part of `weight` already. `gains` keeps their squares, over the ridge strength, for refits
-    and embeddings.
+    The branch weights are part of `weight` already. `gains` keeps their squares, over the ridge strength, for
+    embeddings. The first branch's code also says how `familiar` a picture is.
     """
 
     temperature: Tensor
     knee: Tensor
     gains: Tensor
+    class_means: Tensor
+    class_offsets: Tensor
 
     def __init__(self, widths: Mapping[str, int], classes: int) -> None:
         super().__init__()
@@ -28,6 +32,12 @@ class LinearHead(nn.Module):
         self.register_buffer("temperature", torch.ones(()))
         self.register_buffer("knee", torch.ones(()))
         self.register_buffer("gains", torch.ones(len(widths)))
+        self.register_buffer("class_means", torch.zeros(self.widths[self.first], classes))
+        self.register_buffer("class_offsets", torch.full((classes,), SURE))
+
+    @property
+    def first(self) -> str:
+        return next(iter(self.widths))
 
     def forward(self, codes: Mapping[str, Tensor]) -> Tensor:
         return self.calibrated(self.outputs(codes))
@@ -39,6 +49,16 @@ class LinearHead(nn.Module):
         joined = torch.cat([codes[name] for name in self.widths], dim=1)
         with exact(joined.device):
             return product(joined.to(self.weight.dtype), self.weight) + self.bias
+
+    def familiar(self, codes: Mapping[str, Tensor]) -> Tensor:
+        """(B): the probability that a picture is of any of the classes; see `fitting.familiarity`."""
+        with exact(self.bias.device):
+            logits = product(codes[self.first].to(self.bias.dtype), self.class_means) + self.class_offsets
+        return logits.amax(1).sigmoid()
+
+    def probabilities(self, codes: Mapping[str, Tensor]) -> Tensor:
+        """(B, C). They add up to less than one for a picture that is unlike every class."""
+        return self(codes).softmax(1) * self.familiar(codes)[:, None]
 
     def by_branch(self) -> dict[str, Tensor]:
         """Each branch's rows of `weight`."""

@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from patchnet import checkpoint
 from patchnet.backbones import rebuild_backbone
+from patchnet.cache import digest
 from patchnet.errors import PatchNetError
 from patchnet.grid import PatchGrid
 from patchnet.images.twins import Seen
-from patchnet.nn.encoder import Encoder, Features
+from patchnet.nn.encoder import CLASS_NAMES, Encoder, Features
 from patchnet.nn.head import LinearHead
 from patchnet.nn.patchnet import PatchNet
 from patchnet.settings import Branch, plain
@@ -30,6 +31,7 @@ class SceneModel(nn.Module):
         self.encoder = encoder
         self.classes: list[str] = []
         self.head = LinearHead(encoder.widths, 1)
+        self.calibrated = True
         self.seen = Seen()  # the images that it, or one of its networks, was fitted or tuned on
 
     @property
@@ -44,6 +46,15 @@ class SceneModel(nn.Module):
         self.require_fitted()
         return self.head(self.encoder(batch))
 
+    def probabilities(self, batch: Tensor | Features) -> Tensor:
+        """(B, C). They add up to less than one for a picture that is unlike every class."""
+        self.require_fitted()
+        return self.head.probabilities(self.encoder(batch))
+
+    def fingerprint(self) -> str:
+        """A digest of all that decides the codes. Those of models with different ones cannot be compared."""
+        return digest(self.settings()["grid"], *self.encoder.state_dict().values(), self.head.gains)[:16]
+
     def require_fitted(self) -> None:
         if not self.classes:
             raise PatchNetError("This model is not fitted yet; call patchnet.fit or Trainer.fit, or load a checkpoint.")
@@ -51,6 +62,16 @@ class SceneModel(nn.Module):
     def set_classes(self, classes: list[str]) -> None:
         self.classes = list(classes)
         self.head = LinearHead(self.encoder.widths, len(classes)).to(self.device)
+
+    @torch.no_grad()
+    def know_by_names(self, classes: list[str], vectors: Tensor) -> None:
+        """Keep only the branch of the class names, whose logits become the scores as they are."""
+        self.encoder = self.encoder.with_branches({CLASS_NAMES: self.encoder.branches[CLASS_NAMES]})
+        self.set_classes(classes)
+        self.head.weight.copy_(vectors.T)
+        self.head.knee.fill_(1e3)  # so far out that the link is a straight line
+        self.head.temperature.fill_(1e-3)
+        self.calibrated = False
 
     def reassemble(self) -> None:
         """Build the branches anew, unfitted, after a network has changed its classes."""
@@ -69,6 +90,7 @@ class SceneModel(nn.Module):
         return {
             **self.settings(),
             "classes": self.classes,
+            "calibrated": self.calibrated,
             "image_size": self.encoder.image_size,
             "origins": {name: asdict(backbone.origin) for name, backbone in backbones.items()},
             "seen": self.seen._asdict(),
@@ -80,10 +102,11 @@ class SceneModel(nn.Module):
         described, state = content["patchnet"], content["state_dict"].items()
         if self.classes != described["classes"]:
             self.set_classes(described["classes"])
-        self.seen = Seen(**described["seen"])
+        self.seen, self.calibrated = Seen(**described["seen"]), described["calibrated"]
         for name, seen in described["trained_on"].items():
             self.encoder.networks[name].backbone.seen = Seen(**seen)
-        checkpoint.restore(self, {key.removeprefix(PREFIX): value for key, value in state if key.startswith(PREFIX)})
+        lacking = {key: self.state_dict()[key] for key in described.get("lacks", ())}
+        checkpoint.restore(self, lacking | {key.removeprefix(PREFIX): x for key, x in state if key.startswith(PREFIX)})
 
 
 def rebuild_encoder(described: dict[str, Any], modules: Modules) -> Encoder:

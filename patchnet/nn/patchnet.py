@@ -9,11 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from patchnet.backbones import load_backbone
+from patchnet.backbones.image_text import ImageTextBackbone
+from patchnet.backbones.open_clip_models import embed_texts
 from patchnet.errors import PatchNetError
 from patchnet.grid import PatchGrid, resize
 from patchnet.images import unit_range
-from patchnet.settings import Network
+from patchnet.settings import Cache, Network
 from patchnet.settings.model import MOST_PIXELS
+from patchnet.words import Words, vocabulary
 
 # Input pixels in one call of the network: what suits a CPU's caches, and what fills a GPU.
 CPU_PIXELS = 8 * 224**2
@@ -50,7 +53,8 @@ class PatchNet(nn.Module):
     """Descriptors and logits for the patches of RGB images in [0, 1]. It starts in eval mode.
 
     By default the image is resized once for each patch size, and each patch is a window pooled from that feature map.
-    `settings.Network` describes the arguments; `backbone` may also be a module of your own.
+    `settings.Network` describes the arguments; `backbone` may also be a module of your own. An image-text network
+    has logits for `words`, whose vectors are kept in the `cache`.
     """
 
     def __init__(
@@ -63,12 +67,18 @@ class PatchNet(nn.Module):
         patch_resolution: int | None = Network.patch_resolution,
         crops: bool = Network.crops,
         depth: int = Network.depth,
+        words: Words = None,
+        cache: Cache | None = None,
     ) -> None:
         super().__init__()
         settings = Network("", False, None, resolution, patch_resolution, crops, depth)
         source = backbone if isinstance(backbone, nn.Module) else os.fspath(backbone)
         self.backbone = load_backbone(source, pretrained, None if weights is None else os.fspath(weights), resolution)
-        self.settings = replace(settings, backbone=self.backbone.origin.architecture or "own")
+        origin = self.backbone.origin
+        self.settings = replace(settings, backbone=origin.text.get("name") or origin.architecture or "own")
+        if isinstance(self.backbone, ImageTextBackbone) and (words is not None or not origin.classes):
+            found = vocabulary(words)
+            self.backbone.set_words(found, embed_texts(self.backbone, found, cache or Cache()))
         self.eval()
 
     def forward(self, images: Tensor, grid: PatchGrid | None = None) -> Bag:
@@ -120,7 +130,8 @@ class PatchNet(nn.Module):
             is_frozen = not depth or (backbone.resumable and wanted.layer <= deepest)
             return [Descriptors("patches", (size,), wanted.layer) for size in wanted.sizes] if is_frozen else None
         if not depth:
-            return list(outputs)
+            pooled = backbone.pools_slowly and wanted.region == "patches" and wanted.layer == backbone.last
+            return [_of_features(wanted)] if pooled else list(outputs)
         can_resume = backbone.resumable and deepest >= 0
         return [output._replace(layer=min(output.layer, deepest)) for output in outputs] if can_resume else None
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from patchnet import functional
 from patchnet.errors import PatchNetError
 from patchnet.fitting.codebook import random_codewords, select_codewords, semantic_codebook
-from patchnet.nn.aggregation import Aggregation, GaussianCodebook
+from patchnet.nn.aggregation import Aggregation, GaussianCodebook, as_bags
 from patchnet.ops import Backend, Order, working
 from patchnet.settings import Branch
 
@@ -20,7 +20,6 @@ class VSAD(Aggregation):
     """
 
     takes_logits = True
-    selected: Tensor
 
     def __init__(
         self,
@@ -37,14 +36,14 @@ class VSAD(Aggregation):
         self.register_buffer("selected", torch.arange(codewords))
 
     def encode(self, descriptors: Tensor, probabilities: Tensor, mask: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        self._check(descriptors, probabilities)
+        self.check_assignments(descriptors, probabilities)
         book, chosen = self.codebook, probabilities.index_select(-1, self.selected)
         return functional.vsad(
             descriptors, chosen, book.priors, book.means, book.stds, mask, order=self.order, backend=self.backend
         )
 
     def forward(self, descriptors: Tensor, probabilities: Tensor, mask: Tensor | None = None) -> Tensor:  # type: ignore[override]
-        return self.normalise(self.encode(descriptors, probabilities, mask))
+        return self._code(descriptors, probabilities, mask)
 
     @torch.no_grad()
     def fit(  # type: ignore[override]
@@ -58,7 +57,8 @@ class VSAD(Aggregation):
         seed: int = 0,
     ) -> Self:
         """Select K of the S classes by the bags' scene `labels` (B), or else by frequency, and fit their codebook."""
-        self._check(descriptors, probabilities)
+        descriptors, probabilities, mask = as_bags(self.width, descriptors, probabilities, mask)
+        self.check_assignments(descriptors, probabilities)
         if labels is not None and labels.shape != descriptors.shape[:1]:
             raise PatchNetError(f"labels must hold one class for each of the {len(descriptors)} bags.")
         points = self._points(descriptors, mask)
@@ -84,10 +84,3 @@ class VSAD(Aggregation):
 
     def fit_in_branch(self, settings: Branch, inputs: list[Tensor], labels: Tensor, seed: int) -> None:
         self.fit(inputs[0], inputs[1], labels, selection=settings.selection, seed=seed)
-
-    def _check(self, descriptors: Tensor, probabilities: Tensor) -> None:
-        if probabilities.shape[:-1] != descriptors.shape[:-1] or probabilities.shape[-1] < self.codewords:
-            raise PatchNetError(
-                f"For descriptors {tuple(descriptors.shape)} and {self.codewords} codewords, probabilities must cover"
-                f" the same patches and at least that many classes, not {tuple(probabilities.shape)}."
-            )

@@ -14,15 +14,15 @@ import filelock
 import yaml
 
 from patchnet import checkpoint, files, ranks
+from patchnet.cache import digest
 from patchnet.errors import PatchNetError, some
-from patchnet.features.cache import digest
 from patchnet.pipeline.state import RunState
 from patchnet.progress import log
 
 # Settings of the machine and not of the result, which a resumed run may change.
 INCIDENTAL = (
-    "out resume save_minutes wandb model.cache model.backend data.root data.workers trainer.accelerator trainer.devices"
-    " trainer.num_nodes trainer.strategy trainer.callbacks trainer.logger trainer.plugins"
+    "out resume save_minutes wandb model.cache model.backend data.root data.unlabelled data.workers trainer.accelerator"
+    " trainer.devices trainer.num_nodes trainer.strategy trainer.callbacks trainer.logger trainer.plugins"
 )
 OWN_CONFIG = "config-run.yaml"  # where the user keeps a config.yaml of their own in the folder
 

@@ -15,10 +15,13 @@ from patchnet.data import loaders
 from patchnet.data.plan import Plan
 from patchnet.data.protocols import SceneData
 from patchnet.errors import PatchNetError
+from patchnet.pipeline.run_folder import RunFolder
 from patchnet.pipeline.session import Options, Run, Session
 from patchnet.pipeline.stages import SceneStages, weak_supervision
+from patchnet.pipeline.teacher import Teacher, loaded
 from patchnet.pipeline.trainers import Trainers
 from patchnet.report.pictures import Photographs
+from patchnet.report.run_page import write_report
 from patchnet.settings import Tracking, Weak, build, plain
 from patchnet.tasks.patch_classifier import PatchClassifier
 from patchnet.tasks.scene_classifier import SceneClassifier
@@ -68,7 +71,7 @@ def fit(
     options.baselines.check(model)
     session = Session(model, datamodule, options)
     stages = SceneStages(session, model, weak)
-    with session.open() as metrics:
+    with session.open(stages.teacher is not None) as metrics:
         if metrics:
             model = SceneClassifier.load_from_checkpoint(session.folder.path, modules=model.model.encoder.networks)
         return Run(session.folder.path, model, metrics or stages.run())
@@ -86,8 +89,12 @@ def pretrain(
     save_minutes: float = 10,
     seed: int = 0,
     config: Settings = None,
+    teacher: Teacher = None,
 ) -> Run[PatchClassifier]:
-    """Train a PatchNet under weak supervision, and write a run folder that serves as a backbone. See `fit`."""
+    """Train a PatchNet under weak supervision, and write a run folder that serves as a backbone. See `fit`.
+
+    A `teacher` labels each patch: a fitted model, its run, or a recipe to fit first.
+    """
     recipe = recipes.load(recipes.PRETRAIN if isinstance(model, PatchClassifier) else model)
     trainer = {**recipe.get("trainer", {}), **(trainer or {})}
     if not isinstance(model, PatchClassifier):
@@ -95,17 +102,20 @@ def pretrain(
         model = PatchClassifier(**recipe.get("model", {}))
     model.take_patches(datamodule)
     config = config or {"name": recipes.PRETRAIN, "model": model.settings(), "trainer": _scalars(trainer), "seed": seed}
+    if isinstance(teacher, str | os.PathLike):
+        config = {**config, "teacher": os.fspath(teacher)}
     session = Session(model, datamodule, _options(out, resume, trainer, baselines, wandb, save_minutes, seed, config))
     if not session.trainers.train:
         raise PatchNetError("Pretraining needs trainer.max_epochs or trainer.max_steps above 0.")
     session.options.baselines.check(model)
-    with session.open() as metrics:
+    teacher = loaded(teacher)
+    with session.open(teacher is not None) as metrics:
         path = session.folder.path
         if metrics:
             return Run(path, PatchClassifier.load_from_checkpoint(path, modules=model.backbone), metrics)
-        weak_supervision(session, model, path / files.MODEL)
-        session.compare(session.options.baselines.names)
-        return Run(path, model, session.finish(Photographs(session.data), model.backbone.width))
+        weak_supervision(session, model, path / files.MODEL, teacher)
+        session.compare()
+        return Run(path, model, session.finish(Photographs(session.data), {"code_width": model.backbone.width}))
 
 
 def test(
@@ -139,8 +149,22 @@ def test(
         "classes": len(model.classes),
         "repeats": int(data.plan.repeated[rows].sum()),
         "left_out": left_out,
+        "calibrated": not isinstance(model, SceneClassifier) or model.model.calibrated,
         "baselines": {name: outcome.figures(scored) for name, outcome in found.items()},
     }
+
+
+def save_unfitted(model: SceneClassifier, folder: RunFolder) -> Run[SceneClassifier]:
+    """The run folder of a model from class names alone."""
+    metrics = {"classes": len(model.classes), "calibrated": False, "stages": {}, "baselines": {}, "val": {}}
+    try:
+        if not folder.claim("names"):
+            model.save(folder.path / files.MODEL)
+            write_report(folder.path / files.REPORT, metrics, model.classes)
+            folder.finish(metrics)
+    finally:
+        folder.release(abandon=False)
+    return Run(folder.path, model, metrics)
 
 
 def _options(

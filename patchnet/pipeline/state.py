@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from patchnet.pipeline.results import STAGE_TITLES
+from patchnet.report.summary import STAGE_TITLES
 from patchnet.tasks.comparison import Outcome
 from patchnet.tasks.metrics import Figures, Scored, paired_difference
 
@@ -26,13 +26,23 @@ class RunState:
     stages: dict[str, Stage] = field(default_factory=dict)
     baselines: dict[str, Outcome] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)  # those of the head are part of the closed form's
-    held_out: Scored | None = None  # of the closed form, on every training and validation image
+    held_out: tuple[Tensor, Scored] | None = None  # training and validation rows, scored by fits without them
     closed_head: dict[str, Tensor] = field(default_factory=dict)  # solved with the drawn validation images too
+    changes: list[str] = field(default_factory=list)  # where the data made the fit depart from its settings
+    guesses: Tensor | None = None  # (n, C): a teacher's probabilities
 
     @classmethod
     def load(cls, path: Path) -> "RunState":
         with torch.serialization.safe_globals([cls, Stage, Outcome, Scored]):
             return torch.load(path, weights_only=True)
+
+    def hold(self, rows: Tensor, scored: Scored) -> None:
+        """Keep these held-out scores, in place of any earlier ones of those rows."""
+        if self.held_out is not None:
+            others = ~torch.isin(self.held_out[0], rows)
+            rows = torch.cat([self.held_out[0][others], rows])
+            scored = Scored.joined([self.held_out[1].subset(others), scored])
+        self.held_out = rows, scored
 
     @property
     def last(self) -> Stage:
@@ -49,6 +59,7 @@ class RunState:
         return {
             **({} if scored is None else {**scored.figures(), "per_class": scored.by_class(classes)}),
             **({} if last.kept_epoch is None else {"kept_epoch": last.kept_epoch}),
+            **({} if last.val is None else {"threshold": last.val.suggested_threshold()}),
             "classes": len(classes),
             "stages": stages,
             "baselines": {name: outcome.figures(scored) for name, outcome in self.baselines.items()},

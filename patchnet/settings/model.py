@@ -11,6 +11,7 @@ MOST_PIXELS = 4096
 # Each encoding's layer, under patchnet.nn.
 ENCODINGS = {
     "vsad": "vsad.VSAD",
+    "presence": "presence.PresenceCode",
     "fisher": "fisher.FisherVector",
     "vlad": "vlad.VLAD",
     "soft-vlad": "vlad.VLAD",
@@ -51,7 +52,7 @@ class Network:
     """A PatchNet.
 
     Args:
-        backbone: A timm name (also `hf-hub:` and `local-dir:`), or a `pretrain` run or checkpoint.
+        backbone: A timm or open_clip name (also `hf-hub:` and `local-dir:`), or a `pretrain` run or checkpoint.
         pretrained: Download timm's weights.
         weights: A local file of weights to use instead.
         resolution: Side of the whole image as the network sees it.
@@ -86,11 +87,12 @@ class Branch:
         descriptor: The network's features, or a function of its logits.
         layer: How deep the features lie, as a share of the blocks; 1 is the last hidden layer.
         sizes: The patch sizes to use; null for all of the grid's.
-        assignments: The network whose probabilities assign patches in VSAD; null for the first with a classifier.
+        assignments: The network whose probabilities assign patches; null for the first with a classifier.
         width: Dimensions after PCA; null for no PCA.
         whiten: Power of PCA whitening, from 0 to 1.
-        codewords: K, at most the number of classes for VSAD.
+        codewords: K, at most the number of classes or words where those are the codewords.
         selection: How VSAD picks its codewords.
+        sharpness: The factor on the logits in the presence code.
         order: 1 for first-order terms alone, in VSAD and the Fisher vector.
         root: Take the signed square root.
         per_codeword: Normalise each codeword's part too.
@@ -112,12 +114,14 @@ class Branch:
     order: Literal[1, 2] = 2
     root: bool = True
     per_codeword: bool = False
+    sharpness: float = 0.4
 
     def __post_init__(self) -> None:
         if self.sizes is not None:
             object.__setattr__(self, "sizes", tuple(self.sizes))
         require(self.codewords >= 1 and (self.width is None or self.width >= 1), "codewords and width must be positive")
         require(0 < self.layer <= 1 and 0 <= self.whiten <= 1, "layer and whiten must lie between 0 and 1")
+        require(self.sharpness > 0, "sharpness must be positive")
         require(self.encoding in ENCODINGS, f"encoding must be one of {', '.join(ENCODINGS)}, not {self.encoding!r}")
 
 
@@ -128,14 +132,16 @@ class Head:
     Args:
         kind: Ridge regression, which tunes itself, or the papers' one-vs-all SVM.
         prior: Count all classes as equally likely, or take their shares in the training data.
+        names: Let an image-text network read the class names, as prior knowledge.
         cost: The SVM's C.
         rank: Reduce each code to this many principal components first.
     """
 
     kind: Literal["ridge", "svm"] = "ridge"
-    prior: Literal["balanced", "data"] = "balanced"
     cost: float = 1.0
     rank: int | None = None
+    prior: Literal["balanced", "data"] = "balanced"
+    names: bool = True
 
     def __post_init__(self) -> None:
         require(self.cost > 0 and (self.rank is None or self.rank >= 1), "the head's cost and rank must be positive")

@@ -25,6 +25,7 @@ class Data:
         partition: Which of SUN397's ten.
         seed: Of the drawn splits.
         check: Look at every listed image before the splits are drawn, and not only at those that are used.
+        unlabelled: A folder of photographs without labels, for a teacher to label.
     """
 
     root: str | None = None
@@ -38,6 +39,7 @@ class Data:
     partition: int = 1
     seed: int = 0
     check: bool = True
+    unlabelled: str | None = None
 
     def __post_init__(self) -> None:
         fractions, counts = (self.test_fraction, self.val_fraction), (self.per_class, self.test_per_class)

@@ -43,6 +43,7 @@ class Schedule:
         rate: Peak learning rate.
         weight_decay: On matrices and kernels only.
         decay_every: Cut the rate tenfold after each so many steps; null for a short warm-up and a cosine.
+        depth: Train only this many of the last blocks; null for all.
         smoothing: Label smoothing.
         prior: Count all classes as equally likely, or take their shares in the training data.
         checkpointing: Recompute activations in the backward pass, to save memory.
@@ -57,8 +58,10 @@ class Schedule:
     prior: Literal["balanced", "data"] = "balanced"
     checkpointing: bool = False
     compile: bool = False
+    depth: int | None = None
 
     def __post_init__(self) -> None:
+        require(self.depth is None or self.depth >= 0, "depth cannot be negative")
         require(self.rate > 0 and self.weight_decay >= 0, "rate must be positive and weight_decay not negative")
         require(self.decay_every is None or self.decay_every > 0, "decay_every must be positive")
 
@@ -72,12 +75,14 @@ class Weak:
         epochs: 0 skips the stage.
         schedule: The optimiser and its rates.
         patches: How training patches are drawn.
+        teacher: A `fit` run, or a recipe to fit first, that labels each patch and the unlabelled photographs.
     """
 
     network: str | None = None
     epochs: int = 0
     schedule: Schedule = field(default_factory=Schedule)
     patches: Patches = field(default_factory=Patches)
+    teacher: str | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "schedule", build(Schedule, self.schedule))
@@ -95,13 +100,15 @@ class Finetune:
         projection: Learning rate of the PCA directions.
         assignments: Learning rate of the classifiers whose logits the branches read.
         backbone: Learning rate of the last `depth` blocks of each network.
+        patches: The share of each image's patches that a step sees.
+        dropout: The share of the code that a step drops.
         patch_loss: Weight of the loss that gives each patch its image's label.
         augment: Crop and mirror at random. Frozen features then cannot be cached.
         checkpointing: Recompute activations in the backward pass, to save memory.
         compile: Use torch.compile.
     """
 
-    head: float = 1e-5
+    head: float = 3e-5
     codebook: float = 1e-3
     projection: float = 1e-4
     assignments: float = 1e-4
@@ -110,7 +117,10 @@ class Finetune:
     augment: bool = False
     checkpointing: bool = False
     compile: bool = False
+    patches: float = 0.33
+    dropout: float = 0.3
 
     def __post_init__(self) -> None:
+        require(0 < self.patches <= 1 and 0 <= self.dropout < 1, "finetune's patches and dropout are shares of 1")
         rates = (self.head, self.codebook, self.projection, self.assignments, self.backbone, self.patch_loss)
         require(min(rates) >= 0, "learning rates and patch_loss cannot be negative")

@@ -39,7 +39,7 @@ class Task(Optimised):
         self.data: FitData | None = None  # of the fit under way; a run sets it, and a stock Trainer's `setup` does
         self.history: list[dict[str, float]] = []  # one entry an epoch
         self._entry: dict[str, float] = {}
-        self._found: list[tuple[Tensor, Tensor]] = []
+        self._found: list[Scored] = []
         self._losses: Tensor | float = 0.0
         self._batches, self._counts = 0, torch.zeros(0)
 
@@ -64,9 +64,14 @@ class Task(Optimised):
     def header(self) -> dict[str, Any]:
         raise NotImplementedError
 
-    def image_scores(self, batch: Any) -> tuple[Tensor, Tensor]:
-        """Class scores (B, C) and labels, of a batch on the device."""
+    def image_scores(self, batch: Any) -> Scored:
+        """Of a batch on the device."""
         raise NotImplementedError
+
+    @property
+    def applies_hooks(self) -> bool:
+        """Whether it passes batches through a DataModule's hooks itself."""
+        return False
 
     def cached_loader(self, split: str) -> loaders.Loader | None:
         return None
@@ -104,23 +109,25 @@ class Task(Optimised):
     def scored(self, source: ImageSource, rows: Tensor, runtime: Runtime) -> Scored:
         """The scores of these rows, each counted once over all ranks."""
         self.to(runtime.device).eval()
-        own, found = ranks.share(rows), [torch.zeros(0, len(self.classes), device=runtime.device)]
+        own, found = ranks.share(rows), [torch.zeros(0, len(self.classes) + 1, device=runtime.device)]
         for batch in source.stream(own, "scoring", runtime.batch_size()):
             with runtime.inference():
-                found.append(self.image_scores(runtime.moved(batch))[0].float())
-        return Scored(ranks.in_order(own, torch.cat(found)).cpu(), torch.tensor(source.listing.labels)[rows])
+                scores, _, familiar = self.image_scores(runtime.moved(batch))
+            found.append(torch.column_stack([scores.float(), familiar]))  # type: ignore[list-item]
+        joined = ranks.in_order(own, torch.cat(found)).cpu()
+        return Scored(joined[:, :-1], torch.tensor(source.listing.labels)[rows], joined[:, -1])
 
     def class_loss(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
-        """Cross-entropy of logits (B, C), or of each patch's (B, P, C).
+        """Cross-entropy of logits (B, C), or of each patch's (B, P, C), for labels (B) or probabilities (B, C).
 
         Adding the classes' log shares in the batches so far makes the logits themselves count all classes the same
         (Menon et al. 2021), whatever sampler draws them.
         """
         if self.balanced:
             logits = logits + self._counts.log()
-        targets = labels.view(-1, *[1] * (logits.ndim - 2)).expand(logits.shape[:-1])
+        targets = labels.repeat_interleave(logits[0, ..., 0].numel(), 0)
         # Flat, as CUDA has no deterministic loss over a further axis.
-        return cross_entropy(logits.flatten(0, -2).float(), targets.flatten(), label_smoothing=smoothing)
+        return cross_entropy(logits.flatten(0, -2).float(), targets, label_smoothing=smoothing)
 
     def watched(self, loss: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
         """Log a training step, and add it to the epoch's."""
@@ -158,8 +165,8 @@ class Task(Optimised):
         self.history.append({"epoch": self.current_epoch + 1, "loss": self.epoch_loss(), **self._entry})
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
-        scores, labels = self.image_scores(batch)
-        self._found.append((scores.float(), labels.clone()))  # a worker's tensor holds a file open
+        found = self.image_scores(batch)
+        self._found.append(found._replace(labels=found.labels.clone()))  # a worker's tensor holds a file open
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
         self.validation_step(batch, batch_idx)

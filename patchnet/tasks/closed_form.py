@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 
 from patchnet import ranks
+from patchnet.cache import cache_folder
 from patchnet.data.plan import FitData, Roles
 from patchnet.errors import NOT_FINITE, PatchNetError
-from patchnet.features.cache import cache_folder
 from patchnet.features.codes import collect
 from patchnet.features.runtime import Runtime
 from patchnet.features.stream import FeatureStream
+from patchnet.fitting.familiarity import fit_familiarity
 from patchnet.fitting.head import Examples, fit_head
 from patchnet.fitting.sampling import evenly
-from patchnet.nn.encoder import Encoder, FeatureName, Features
+from patchnet.nn.encoder import CLASS_NAMES, Encoder, FeatureName, Features
 from patchnet.nn.head import LinearHead
 from patchnet.progress import log, progress
 from patchnet.settings import Cache, Head
@@ -47,9 +48,10 @@ class ClosedForm:
         self.seconds: dict[str, float] = defaultdict(float)
         self.codes: dict[str, Tensor] = {}
 
-    def encode(self, fitted: Tensor, seed: int) -> None:
-        """Fit the branches to a sample of the `fitted` rows, and code all training and validation images."""
-        if branches := {name: branch for name, branch in self.encoder.branches.items() if branch.needs_fit}:
+    def encode(self, fitted: Tensor | None, seed: int) -> None:
+        """Fit the branches to a sample of the `fitted` rows, if any, and code all training and validation images."""
+        branches = {name: branch for name, branch in self.encoder.branches.items() if branch.needs_fit}
+        if branches and fitted is not None:
             rows = fitted[evenly(self.plan.labels[fitted], SAMPLE_IMAGES, seed)]
             sample = self._sample(
                 rows, list(dict.fromkeys(name for b in branches.values() for name in b.sources)), seed
@@ -62,33 +64,53 @@ class ClosedForm:
         own = ranks.share(self.rows)
         self.codes = collect(self._coded(own, "codes"), own, self.encoder.widths, self.runtime, self.folder)
 
-    def head(self, names: Sequence[str], roles: Roles, settings: Head) -> Fitted:
-        """On these branches."""
+    def head(self, names: Sequence[str], roles: Roles, settings: Head, texts: Tensor | None = None) -> Fitted:
+        """On these branches. `texts` (C, D) are the class names' vectors, for the branch of that name."""
         plan, rows, device = self.plan, self.rows, self.runtime.device
-        fitted, tuned, validated = (torch.isin(rows, part) for part in roles)
-        if not tuned.any():
+        examples, validated = self._examples(roles), torch.isin(rows, roles.validated)
+        if not examples.tuned.any():
             log.warning("A network has trained on all these images, so the head is not tuned; add a validation split.")
-        examples = Examples(plan.labels[rows], plan.groups[rows], fitted, tuned, len(plan.classes))
-        found = fit_head([self.codes[name] for name in names], examples, settings, device)
-        head = LinearHead({name: self.encoder.widths[name] for name in names}, len(plan.classes))
-        head.load_state_dict({key: getattr(found, key) for key in head.state_dict()})
+        if texts is not None:
+            own = self.codes[CLASS_NAMES]
+            examples = examples._replace(prior=ranks.in_order(ranks.share(rows), own @ texts.T.to(own.device)).cpu())
+        solved = [name for name in names if name != CLASS_NAMES] or list(names)
+        found = fit_head([self.codes[name] for name in solved], examples, settings, device)
+        head = LinearHead({name: self.encoder.widths[name] for name in names}, len(plan.classes)).requires_grad_(False)
+        head.weight[: len(found.weight)], head.gains[:], head.gains[: len(solved)] = found.weight.cpu(), 0, found.gains
+        if texts is not None:  # that branch comes last
+            head.by_branch()[CLASS_NAMES].add_(found.prior_weight * texts.T)
+        head.load_state_dict({key: getattr(found, key) for key in ("bias", "knee", "temperature")}, strict=False)
+        held_out = Scored(found.scores, examples.labels, self.fit_familiarity(head, roles))
         ranks.agree(head)
-        val = Scored(found.scores[validated & found.fair], examples.labels[validated & found.fair])
-        return Fitted(head.to(device), Scored(found.scores, examples.labels), val if len(val.labels) else None)
+        val = held_out.subset(validated & found.fair)
+        return Fitted(head.to(device), held_out, val if len(val.labels) else None)
+
+    def fit_familiarity(self, head: LinearHead, roles: Roles) -> Tensor | None:
+        """Set that part of the head, and give each row's held-out probability of being familiar."""
+        found = fit_familiarity(self.codes[head.first], self._examples(roles))
+        if found is not None:
+            head.load_state_dict({"class_means": found.directions, "class_offsets": found.offsets}, strict=False)
+        return found and found.held_out
 
     @torch.no_grad()
     def scores(self, rows: Tensor, *heads: LinearHead) -> list[Scored]:
         """Each head's scores of these rows, from one pass."""
-        own, widths = ranks.share(rows), {str(index): len(head.bias) for index, head in enumerate(heads)}
+        own, named = ranks.share(rows), {str(index): head for index, head in enumerate(heads)}
         scores = (
-            (found, dict(zip(widths, (head(codes) for head in heads)))) for found, codes in self._coded(own, "scores")
+            (found, {key: torch.column_stack([head(codes), head.familiar(codes)]) for key, head in named.items()})
+            for found, codes in self._coded(own, "scores")
         )
-        stored = [
-            ranks.in_order(own, x).cpu() for x in collect(scores, own, widths, self.runtime, self.folder).values()
-        ]
-        if not all(x.isfinite().all() for x in stored):
+        stored = collect(scores, own, dict.fromkeys(named, len(heads[0].bias) + 1), self.runtime, self.folder)
+        joined = [ranks.in_order(own, x).cpu() for x in stored.values()]
+        if not all(x.isfinite().all() for x in joined):
             raise PatchNetError(NOT_FINITE)
-        return [Scored(x, self.plan.labels[rows]) for x in stored]
+        return [Scored(x[:, :-1].clone(), self.plan.labels[rows], x[:, -1].clone()) for x in joined]
+
+    def _examples(self, roles: Roles) -> Examples:
+        plan, rows = self.plan, self.rows
+        fitted, tuned = (torch.isin(rows, part) for part in roles[:2])
+        targets = None if plan.targets is None else plan.targets[rows]
+        return Examples(plan.labels[rows], plan.groups[rows], fitted, tuned, len(plan.classes), targets=targets)
 
     def _coded(self, rows: Tensor, title: str) -> Iterator[tuple[np.ndarray, dict[str, Tensor]]]:
         for found, frozen in self.stream.batches(rows, title):

@@ -3,9 +3,10 @@
 import copy
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
 
@@ -18,21 +19,61 @@ from patchnet.nn.encoder import Encoder
 from patchnet.progress import progress
 from patchnet.random_patches import RandomPatches
 from patchnet.settings import Branch, Cache, Head
+from patchnet.tasks.base import Task
 from patchnet.tasks.closed_form import ClosedForm
+from patchnet.tasks.lessons import matched_classes
 from patchnet.tasks.metrics import Figures, Scored, paired_difference
 from patchnet.tasks.patch_classifier import PatchClassifier
+from patchnet.tasks.scene_classifier import SceneClassifier
 
-PROBE = "probe"
+PROBE, TEACHER = "probe", "teacher"
+TIMED_SECONDS = 1.0
 
 
 class Outcome(NamedTuple):
     scored: Scored
     width: int
     seconds: float  # of its own codebooks, codes and head; the networks' pass is shared
+    cost: Figures | None = None  # of a whole model: its megabytes and images a second
 
     def figures(self, reference: Scored | None) -> Figures:
         paired = {} if reference is None else paired_difference(self.scored.correct, reference.correct)
-        return {**self.scored.figures(), **paired, "code_width": self.width, "seconds": self.seconds}
+        own = {"code_width": self.width, "seconds": self.seconds, **(self.cost or {})}
+        return {**self.scored.figures(), **paired, **own}
+
+
+def fitted_recipe(
+    name: str, like: Task, data: FitData, runtime: Runtime, hold_out: bool = False
+) -> tuple[SceneClassifier, tuple[Tensor, Scored]]:
+    """A recipe in closed form, on the labelled images alone, and its held-out scores."""
+    settings: dict[str, Any] = {"cache": like.cache, "head": {"prior": "balanced" if like.balanced else "data"}}
+    model = SceneClassifier.from_recipe(name, **settings).to(runtime.device)
+    data = FitData(data.source, replace(data.plan.unaided(), memorised=torch.zeros_like(data.plan.train)))
+    return model, model.fit_closed_form(data, runtime, hold_out)
+
+
+def measured(model: SceneClassifier, data: FitData, runtime: Runtime, rows: Tensor) -> Outcome:
+    """A whole model's scores of these rows, among the data's classes."""
+    start, plan = time.perf_counter(), data.plan
+    closed = ClosedForm(model.to(runtime.device).model.encoder, data, model.cache, runtime)
+    (scored,) = closed.scores(rows, model.model.head)
+    scored = scored._replace(scores=scored.scores[:, matched_classes(model.model, list(plan.classes))])
+    return Outcome(scored, len(model.model.head.weight), time.perf_counter() - start, cost_of(model, runtime))
+
+
+def cost_of(model: SceneClassifier, runtime: Runtime) -> Figures:
+    """The size of its weights, and its speed from decoded images to probabilities."""
+    side, done = model.image_size, 0
+    images = torch.rand(
+        runtime.batch_size(len(model.model.encoder.grid)) // 2 or 1, 3, side, side, device=runtime.device
+    )
+    with runtime.inference():
+        model.model.probabilities(images).cpu()
+        start = time.perf_counter()
+        while time.perf_counter() - start < TIMED_SECONDS:
+            done += len(model.model.probabilities(images).cpu())
+    size = sum(weight.nbytes for weight in model.model.state_dict().values())
+    return {"megabytes": size / 1e6, "images_per_second": done / (time.perf_counter() - start)}
 
 
 @dataclass
@@ -76,7 +117,7 @@ class Comparison:
         crops = RandomPatches.nearly_whole(self.like.image_size, network.resolution(self.like.grid))
         model = PatchClassifier(copy.deepcopy(network.backbone), schedule={"prior": self.head.prior}, patches=crops)
         model.data, outer = data, source.hooks and source.hooks.trainer
-        rows = data.plan.closed_form().fitted
+        rows = data.plan.unaided().closed_form().fitted
         loaders = {"train": epoch_loader(source, rows, source.load, model, self.seed)}
         fresh.fit(model, StageData(loaders.get, source.hooks))
         if source.hooks:

@@ -1,5 +1,6 @@
 """Stage 3: which parts train, what they give for a loss, and the weights of the best epoch."""
 
+import math
 from typing import Any
 
 import torch
@@ -53,7 +54,7 @@ class EndToEnd(nn.Module):
         super().__init__()
         self.model: SceneModel
         object.__setattr__(self, "model", model)  # not a child: its weights belong to the SceneClassifier
-        self.stream, self.balanced = stream, balanced
+        self.stream, self.balanced, self.settings = stream, balanced, settings
         self.parts = weights_of_parts(model, trained_depths(model, settings))
         self.parts = {part: weights for part, weights in self.parts.items() if weights and getattr(settings, part)}
         if not self.parts:
@@ -88,7 +89,7 @@ class EndToEnd(nn.Module):
     def consider(self, scored: Scored, epoch: int) -> Scored:
         """Calibrate on the validation images, the start just as any epoch, and keep the best weights."""
         factor = fit_temperature(scored.scores, scored.labels, class_weights(scored.labels, self.balanced))
-        self.validations.append(Scored(scored.scores / factor, scored.labels))
+        self.validations.append(scored._replace(scores=scored.scores / factor))
         if epoch and self.model.head.bias.requires_grad:  # the start has its own calibration, from more images
             self.model.head.temperature.mul_(float(factor))
         if best_epoch(self.validations, self.balanced) == len(self.validations) - 1:
@@ -98,11 +99,22 @@ class EndToEnd(nn.Module):
         return self.validations[-1]
 
     def _logits(self, batch: Tensor | Features) -> tuple[Tensor, list[Tensor]]:
-        """Of the images (B, C), and of the patches (B, N, C) under each of the patch loss's heads."""
+        """Of the images (B, C), and of the patches (B, N, C) under each of the patch loss's heads.
+
+        The closed form fits its training images already. It has something to learn only from a part of each.
+        """
+        picks: dict[int, Tensor] = {}
         features, codes, patch_logits = self.model.encoder.compute(batch), {}, []
         for name, branch in self.model.encoder.branches.items():
-            inputs = branch.inputs(features)
-            codes[name] = branch.aggregation(*inputs)
+            own = {source: features[source] for source in branch.sources}
+            bags, count, _ = (first := own[branch.sources[0]]).shape
+            if branch.settings.region != "whole" and self.settings.patches < 1:
+                if count not in picks:
+                    order = torch.rand(bags, count, 1, device=first.device).argsort(1)
+                    picks[count] = order[:, : math.ceil(self.settings.patches * count)]
+                own = {source: x.take_along_dim(picks[count], 1) for source, x in own.items()}
+            inputs = branch.inputs(own)
+            codes[name] = nn.functional.dropout(branch.aggregation(*inputs), self.settings.dropout)
             if name in self.patch_heads:
                 patch_logits.append(self.patch_heads[name](inputs[0]))
         return self.model.head(codes) * (self.model.head.temperature / self.temperature), patch_logits

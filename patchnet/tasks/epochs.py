@@ -27,4 +27,4 @@ def cross_validated(epochs: list[Scored], balanced: bool) -> Scored:
     parts = labels.argsort(stable=True).argsort() % PARTS
     for part in parts.unique() if len(labels) > 1 else ():
         scores[parts == part] = epochs[best_epoch(epochs, balanced, parts != part)].scores[parts == part]
-    return Scored(scores, labels)
+    return epochs[0]._replace(scores=scores)

@@ -2,18 +2,23 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
-from patchnet import checkpoint, recipes
+from patchnet import checkpoint, files, recipes
 from patchnet.backbones import Backbone
+from patchnet.backbones.open_clip_models import embed_texts, release_text_tower
 from patchnet.data import loaders
+from patchnet.data.plan import FitData
 from patchnet.data.stage import epoch_loader
+from patchnet.errors import PatchNetError
 from patchnet.features.runtime import Runtime
 from patchnet.features.stream import Batch, FeatureStream
 from patchnet.inference import prediction
@@ -21,7 +26,7 @@ from patchnet.inference.explanation import Explanation, explain
 from patchnet.inference.export import export_onnx
 from patchnet.inference.pictures import Pictures
 from patchnet.nn.assembly import Networks, assemble
-from patchnet.nn.encoder import Encoder, Features
+from patchnet.nn.encoder import CLASS_NAMES, Encoder, Features
 from patchnet.nn.model import PREFIX, Modules, SceneModel, rebuild_encoder
 from patchnet.ops import Backend
 from patchnet.random_patches import RandomPatches
@@ -32,6 +37,7 @@ from patchnet.tasks.end_to_end import PARTS, EndToEnd, trained_depths
 from patchnet.tasks.epochs import cross_validated
 from patchnet.tasks.metrics import Scored
 from patchnet.tasks.optimised import Groups, MakeOptimizer, MakeScheduler
+from patchnet.words import Words, class_texts, vocabulary
 
 Settings = Mapping[str, Any] | None
 
@@ -50,6 +56,8 @@ class SceneClassifier(Task):
         finetune: What end-to-end training changes, and how fast.
         cache: Where features are kept, and how many.
         seed: Of the sample that codebooks are fitted to, and of their starting points.
+        words: The vocabulary of an image-text network: a list, or a file with one on each line.
+        prompts: What a class name means, as in {"k1": "a kitchen"}.
         backend: Of the aggregation layers.
         optimizer: Makes an optimiser from parameter groups, in place of Adam.
         lr_scheduler: Makes a scheduler from that optimiser.
@@ -64,6 +72,8 @@ class SceneClassifier(Task):
         finetune: Finetune | Settings = None,
         cache: Cache | Settings = None,
         seed: int = 0,
+        words: Words = None,
+        prompts: Mapping[str, str] | None = None,
         backend: Backend = "auto",
         optimizer: MakeOptimizer = None,
         lr_scheduler: MakeScheduler = None,
@@ -71,7 +81,13 @@ class SceneClassifier(Task):
         super().__init__(optimizer, lr_scheduler)
         self.head_settings, self.finetune = build(Head, head), build(Finetune, finetune)
         self.cache, self.seed, self.balanced = build(Cache, cache), seed, self.head_settings.prior == "balanced"
-        self.model = SceneModel(assemble(networks, branches, grid)).eval()
+        self.prompts = {str(name): str(text) for name, text in (prompts or {}).items()}
+        self.model = SceneModel(assemble(networks, branches, grid, words, self.head_settings.names, self.cache)).eval()
+        if self.prompts and CLASS_NAMES not in self.model.encoder.branches:
+            raise PatchNetError(
+                "`prompts` need an image-text network, such as that of the default recipe, and head.names."
+            )
+        self.words = None if words is None else vocabulary(words)
         self.model.encoder.use_backend(backend)
         self.training_state: EndToEnd | None = None
         self.kept_epoch: int | None = None
@@ -81,6 +97,17 @@ class SceneClassifier(Task):
     def from_recipe(cls, recipe: str | os.PathLike[str], **overrides: Any) -> Self:
         """The model of a shipped recipe or a YAML file. Dicts among `overrides` are merged into its settings."""
         return cls(**recipes.merged(recipes.of_fit(recipe)["model"], overrides))
+
+    @classmethod
+    def from_names(cls, classes: Sequence[str], **arguments: Any) -> Self:
+        """A model that knows its classes by their names alone. Its probabilities are not calibrated."""
+        classifier, classes = cls(**arguments), [files.tidy(str(name)) for name in classes]
+        if len(set(classes) - {""}) < max(2, len(classes)):
+            raise PatchNetError("Give two or more different class names, as in [kitchen, bedroom].")
+        if (vectors := classifier.name_vectors(classes)) is None or not vectors.any(1).all():
+            raise PatchNetError("Names alone need an image-text network, and a word or a prompt for every class.")
+        classifier.model.know_by_names(classes, vectors)
+        return classifier
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -96,7 +123,7 @@ class SceneClassifier(Task):
         Modules of your own must be passed again as `modules`. `overrides` may set the arguments from `head` on.
         """
         content = checkpoint.load(checkpoint_path, "scene")
-        settings = {key: content["patchnet"][key] for key in ("head", "finetune", "seed")}
+        settings = {key: content["patchnet"][key] for key in ("head", "finetune", "seed", "prompts")}
         classifier = cls(rebuild_encoder(content["patchnet"], modules), **recipes.merged(settings, overrides))
         classifier.model.restore(content)
         return classifier.to(map_location or "cpu").eval()
@@ -127,14 +154,26 @@ class SceneClassifier(Task):
     def settings(self) -> dict[str, Any]:
         """Its arguments as plain data, with all defaults spelled out."""
         own = {"head": plain(self.head_settings), "finetune": plain(self.finetune), "seed": self.seed}
-        return {**self.model.settings(), **own}
+        return {**self.model.settings(), **own, "words": self.words, "prompts": self.prompts}
+
+    def name_vectors(self, classes: Sequence[str]) -> Tensor | None:
+        """(C, D): an image's embedding times these is the logits of the class names. None if they say nothing."""
+        try:
+            branch, texts = self.model.encoder.branches.get(CLASS_NAMES), class_texts(classes, self.prompts)
+            if branch is None or not any(texts):
+                return None
+            backbone: Any = self.model.encoder.networks[branch.sources[0][0]].backbone
+            found = embed_texts(backbone, list(chain(*texts)), self.cache).split([len(own) for own in texts])
+            return backbone.origin.text["scale"] * normalize(torch.stack([own.sum(0) for own in found]))
+        finally:
+            release_text_tower()
 
     def header(self) -> dict[str, Any]:
         self.model.require_fitted()
         return checkpoint.header("scene", {**self.model.description(), **self.settings()})
 
     def forward(self, images: Tensor | Features) -> Tensor:
-        """Class scores (B, C), whose softmax is the probabilities, of RGB images (B, 3, H, W) in [0, 1]."""
+        """RGB images (B, 3, H, W) in [0, 1] to class scores (B, C): logits among the known classes."""
         return self.model(images)
 
     def predict(self, pictures: Pictures, top_k: int = 1, threshold: float = 0.0) -> list[prediction.Prediction]:
@@ -145,6 +184,10 @@ class SceneClassifier(Task):
         """Codes of unit length, one row for each picture, for retrieval."""
         return np.concatenate([codes for _, codes in prediction.embed(self.model, pictures, dimensions)])
 
+    def fingerprint(self) -> str:
+        """Codes can be compared only with those of a model that has the same."""
+        return self.model.fingerprint()
+
     def explain(self, pictures: Pictures, label: str | None = None) -> list[Explanation]:
         """Why each picture scores as it does for `label`, by default for its top class."""
         return list(explain(self.model, pictures, label))
@@ -153,17 +196,25 @@ class SceneClassifier(Task):
         """Write one ONNX file, from pixels to probabilities."""
         export_onnx(self.model, path)
 
+    def fit_closed_form(
+        self, data: FitData, runtime: Runtime, hold_out: bool, depths: Mapping[str, int] = {}
+    ) -> tuple[Tensor, Scored]:
+        """Stage 2 by itself. Gives the training and validation rows that are new to the networks, and their scores."""
+        texts, roles = self.name_vectors(data.plan.classes), data.plan.closed_form(hold_out)
+        closed = ClosedForm(self.model.encoder, data, self.cache, runtime, depths)
+        closed.encode(roles.fitted, self.seed)
+        fitted = closed.head(list(self.model.encoder.branches), roles, self.head_settings, texts)
+        self.model.head, self.model.classes = fitted.head, list(data.plan.classes)
+        new = ~data.plan.memorised[closed.rows]
+        return closed.rows[new], fitted.held_out.subset(new)
+
     def setup(self, stage: str) -> None:
         if stage != "fit":
             names = getattr(loaders.datamodule_of(self.trainer), "classes", None)
             return self.check_classes(names and [str(name) for name in names])
         data, runtime, depths = self.trainer_data(), Runtime.of(self.trainer), trained_depths(self.model, self.finetune)
         if not self.to(runtime.device).classes:
-            closed = ClosedForm(self.model.encoder, data, self.cache, runtime, depths)
-            roles = data.plan.closed_form(hold_out=True)
-            closed.encode(roles.fitted, self.seed)
-            self.model.head = closed.head(list(self.model.encoder.branches), roles, self.head_settings).head
-            self.model.classes = list(data.plan.classes)
+            self.fit_closed_form(data, runtime, True, depths)
         self.model.seen = self.model.seen.joined(self.trained_on, data.seen(data.plan.train | data.plan.val))
         stream = FeatureStream(self.model.encoder, data.source, self.cache, runtime, depths)
         self.training_state, self.history = EndToEnd(self.model, self.finetune, stream, self.balanced), []
@@ -194,22 +245,27 @@ class SceneClassifier(Task):
             return batch
         return self.training_state.stream.looked_up(*loaders.unpack(batch)) or batch
 
-    def image_scores(self, batch: Any) -> tuple[Tensor, Tensor]:
+    def image_scores(self, batch: Any) -> Scored:
+        self.model.require_fitted()
         inputs, labels = self._inputs(batch)
-        return self(inputs), labels
+        codes = self.model.encoder(inputs)
+        return Scored(self.model.head(codes), labels, self.model.head.familiar(codes))
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         inputs, labels = self._inputs(batch)
         if self.finetune.augment:
             inputs = RandomPatches.nearly_whole(self.image_size, self.image_size, jitter=0.2)(inputs)[:, 0]
         scores, patch_logits = self._state.logits(inputs)
-        loss = self.class_loss(scores, labels)
+        targets = labels
+        if isinstance(batch, Batch) and (taught := self.trainer_data().plan.targets) is not None:
+            labels = (targets := taught[batch.rows].to(self.device, non_blocking=True)).argmax(1)
+        loss = self.class_loss(scores, targets)
         for logits in patch_logits:
-            loss = loss + self.finetune.patch_loss / len(patch_logits) * self.class_loss(logits, labels)
+            loss = loss + self.finetune.patch_loss / len(patch_logits) * self.class_loss(logits, targets)
         return self.watched(loss, scores, labels)
 
     def predict_step(self, batch: Any, batch_idx: int) -> Tensor:
-        return self(batch if isinstance(batch, Tensor) else batch[0]).softmax(1)
+        return self.model.probabilities(batch if isinstance(batch, Tensor) else batch[0])
 
     def validated(self, scored: Scored) -> Scored:
         is_start = self.trainer.sanity_checking
@@ -246,7 +302,7 @@ class SceneClassifier(Task):
         content["state_dict"] = {**self.state_dict(), **state}
         if self.training_state is not None:
             self._state.best = content.get("best", {})
-            self._state.validations = [Scored(*pair) for pair in content.get("validations", [])]
+            self._state.validations = [Scored(*parts) for parts in content.get("validations", [])]
 
     @property
     def _state(self) -> EndToEnd:

@@ -41,7 +41,7 @@ def test_every_recipe(command, tiny_backbones, scenes, tmp_path, recipe):
     for figures in (metrics, metrics["val"], *metrics["stages"].values(), *metrics["baselines"].values()):
         assert all(0 <= figures[key] <= 1 for key in KEYS)
     assert ("probe" in metrics["baselines"]) == (name == "fit") and "Next:" in out
-    assert ("end_to_end" in metrics["stages"]) == recipe.startswith("end-to-end")
+    assert ("end_to_end" in metrics["stages"]) == recipe.startswith(("end-to-end", "distilled"))
 
 
 def test_flags_reach_any_setting_and_the_saved_config_repeats_the_run(command, scenes, tmp_path):
@@ -156,7 +156,7 @@ def test_print_config_gives_a_recipe(command, capsys):
     with pytest.raises(SystemExit):
         command("fit", "--config", "fast", "--model.finetune.head", "1e-3", "--print_config")
     model = yaml.safe_load(capsys.readouterr().out)["model"]
-    assert model["finetune"]["head"] == 0.001 and list(model["branches"]) == ["whole", "vsad", "vsad-middle"]
+    assert model["finetune"]["head"] == 0.001 and list(model["branches"]) == ["whole", "presence", "presence-middle"]
 
 
 def printed(command, capsys, *words):

@@ -35,7 +35,7 @@ def test_a_damaged_file_is_named_and_the_rest_are_done(command, run, scenes, tmp
     if words[0] == "predict":
         done = [line.split(",")[0] for line in out.splitlines()[1:]]
     elif words[0] == "embed":
-        done, codes = np.load("codes.npz").values()
+        done, codes, _ = np.load("codes.npz").values()
         np.testing.assert_allclose(codes, run.model.embed(list(map(str, done))), atol=1e-5)
     else:
         done = [json.loads(line)["path"] for line in (tmp_path / "why/explanations.jsonl").read_text().splitlines()]

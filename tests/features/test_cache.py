@@ -103,7 +103,8 @@ def test_training_decodes_no_cached_image_and_validates_once_an_epoch(scenes, tm
     monkeypatch.setattr("patchnet.report.pictures.Photographs.mistakes", lambda *_: [])
     monkeypatch.setattr("patchnet.report.pictures.Photographs.galleries", lambda *_: [])
     model, data = classifier(cache={"dir": tmp_path / "cache"}), DensePatchDataModule(scenes, test_fraction=0)
-    model.model.register_forward_hook(lambda _, __, scores: scored.append(len(scores)))
+    step = model.validation_step
+    model.validation_step = lambda batch: scored.append(len(batch.labels)) or step(batch, 0)
     trainer(max_epochs=3).fit(model, data) if stock else quick_fit(model, data, tmp_path / "run", 3)
     assert len(decoded) == 33 and scored == [3] * 4
 

@@ -132,3 +132,19 @@ def test_the_link_calibrates_many_classes_better_than_a_temperature_alone():
         for x in (link(outputs, knee_of(outputs)), outputs)
     )
     assert ours["calibration_error"] < 0.75 * bare["calibration_error"] and ours["loss"] < bare["loss"]
+
+
+@pytest.mark.parametrize("each", [2, 10])
+@pytest.mark.parametrize(("names", "least_gain"), [("good", 0.1), ("noise", -0.03), ("swapped", -0.03)])
+def test_class_names_count_as_far_as_the_images_bear_them_out(each, names, least_gain):
+    labels, gains = torch.arange(8 * each + 800) % 8, []
+    train, every = slice(0, 8 * each), torch.ones(8 * each, dtype=torch.bool)
+    for _ in range(4):
+        meant = {"good": labels, "noise": torch.randint_like(labels, 8), "swapped": labels ^ 1}[names]
+        codes, prior = signal(60, labels, 2.5), 2 * torch.randn(len(labels), 8) + 6 * one_hot(meant)
+        for logits in (prior, 0 * prior):
+            examples = Examples(labels[train], torch.arange(8 * each), every, every, 8, logits[train])
+            head = fit_head([codes[train]], examples, Head(), CPU)
+            outputs = codes @ head.weight + head.bias + head.prior_weight * logits
+            gains.append((outputs.argmax(1) == labels)[8 * each :].float().mean())
+    assert sum(gains[::2]) / 4 - sum(gains[1::2]) / 4 > least_gain

@@ -1,5 +1,4 @@
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime
@@ -11,7 +10,7 @@ from datamodules import DensePatchDataModule
 from datamodules.scenes import CLASSES, draw_scene, write_scenes
 from patchnet import FisherVector, PatchNetError, SceneClassifier, fit
 from patchnet.inference import prediction
-from patchnet.inference.explanation import _by_patch
+from patchnet.inference.evidence import by_patch
 from tests.tiny import ONE_DEVICE, OwnData, classifier
 
 OTHERS = {name: {"encoding": name, "codewords": 3, "width": 4} for name in ("fisher", "vlad", "soft-vlad")}
@@ -50,13 +49,23 @@ def test_reduced_codes_keep_their_cosines(demo):
 
 
 @pytest.mark.parametrize("colour", ["white", "black", "grey"])
-def test_a_small_model_is_not_certain_about_a_blank_picture(demo, colour):
-    assert demo.predict(Image.new("RGB", (99, 99), colour))[0].probability < 0.9
+def test_a_blank_picture_is_of_no_class(demo, colour):
+    assert demo.predict(Image.new("RGB", (99, 99), colour), threshold=0.5)[0].label == "unsure"
+
+
+def test_two_classes_leave_room_for_neither(tmp_path):
+    data = DensePatchDataModule(write_scenes(tmp_path / "photos", 20, classes=2), test_fraction=0)
+    model = fit("fast", data, tmp_path / "run", trainer=ONE_DEVICE, wandb=False).model
+    known = model.predict([draw_scene(label, 100 + seed).image for label in model.classes for seed in range(10)])
+    others = [draw_scene(label, 0).image for label in CLASSES if label not in model.classes]
+    assert np.median([one.probability for one in known]) > 0.9
+    assert max(one.probability for one in model.predict([*others, torch.rand(3, 99, 99)])) < 0.5
 
 
 def test_contributions_add_up_to_the_score(tmp_path):
     branches = {
         **OTHERS,
+        "presence": {"encoding": "presence", "codewords": 3, "width": 4},
         "cells": {**OTHERS["fisher"], "region": "cells"},
         "dirichlet": {"encoding": "dirichlet", "codewords": 2},
     }
@@ -93,17 +102,17 @@ def test_onnxruntime_agrees_at_any_batch_size(tiny_backbones, recipe, tmp_path):
     for count in (1, 3):
         images = torch.nn.functional.interpolate(OwnData().test[:count][0], size=model.image_size)
         np.testing.assert_allclose(
-            session.run(None, {"images": images.numpy()})[0], model(images).softmax(1), atol=1e-3
+            session.run(None, {"images": images.numpy()})[0], model.model.probabilities(images), atol=1e-3
         )
 
 
 def test_patches_that_cancel_in_one_entry_get_no_huge_shares():
-    branch = SimpleNamespace(aggregation=FisherVector(8, 1, order=1))
+    layer = FisherVector(8, 1, order=1)
     descriptors = torch.randn(1, 20, 8, generator=torch.Generator().manual_seed(0))
-    descriptors[..., 0] += branch.aggregation.codebook.means[0, 0].detach() - descriptors[..., 0].mean() + 1e-6
+    descriptors[..., 0] += layer.codebook.means[0, 0].detach() - descriptors[..., 0].mean() + 1e-6
     with torch.no_grad():
-        terms = branch.aggregation(descriptors)[0].abs()
-        shares = _by_patch(branch, (descriptors,), terms)
+        terms = layer(descriptors)[0].abs()
+        shares = by_patch(layer, [descriptors], terms)
     assert float(shares.sum()) == pytest.approx(float(terms.sum()), abs=1e-4)
     assert shares.abs().max() < terms.sum()
 

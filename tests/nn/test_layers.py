@@ -2,12 +2,16 @@ import subprocess
 import sys
 
 import pytest
+import timm
 import torch
+from lightning.pytorch import LightningModule
 
-from patchnet import VLAD, VSAD, AveragePooling, DirichletFisherVector, FisherVector, Projection
+from patchnet import VLAD, VSAD, AveragePooling, DirichletFisherVector, FisherVector, PresenceCode, Projection
+from tests.tiny import OwnData, trainer
 
 LAYERS = {
     "vsad": lambda **kw: VSAD(6, 4, **kw),
+    "presence": lambda **kw: PresenceCode(6, 4, **kw),
     "fisher": lambda **kw: FisherVector(6, 4, **kw),
     "fisher-first": lambda **kw: FisherVector(6, 4, order=1, **kw),
     "vlad": lambda **kw: VLAD(6, 4, **kw),
@@ -20,7 +24,7 @@ every_layer = pytest.mark.parametrize("name", LAYERS)
 
 def bags(name):
     descriptors = torch.randn(3, 40, 6).log_softmax(2)
-    return [descriptors, torch.randn(3, 40, 9).softmax(2)] if name == "vsad" else [descriptors]
+    return [descriptors, torch.randn(3, 40, 9).softmax(2)] if name in ("vsad", "presence") else [descriptors]
 
 
 @every_layer
@@ -60,6 +64,34 @@ def test_a_fit_ignores_masked_patches(name):
         x[:, 25:] = torch.nan
     found = LAYERS[name]().fit(*inputs, mask=(torch.arange(40) < 25).expand(3, -1))
     torch.testing.assert_close(found.state_dict(), expected.state_dict())
+
+
+@every_layer
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_feature_map_is_the_bag_of_its_cells(name, channels):
+    inputs, mask = bags(name), torch.rand(3, 40) < 0.8
+    maps, cells = [x.unflatten(1, (5, 8)).movedim(3, channels) for x in inputs], mask.view(3, 5, 8)
+    expected = LAYERS[name]().fit(*inputs, mask=mask)(*inputs, mask=mask)
+    torch.testing.assert_close(LAYERS[name]().fit(*maps, mask=cells)(*maps, mask=cells), 32 * expected)
+
+
+def test_a_layer_between_a_timm_map_and_a_linear_layer_learns_under_a_stock_trainer():
+    class Own(LightningModule):
+        def __init__(self):
+            super().__init__()
+            trunk = timm.create_model("test_resnet", num_classes=0, global_pool="")
+            layers = Projection(trunk.num_features, 16), FisherVector(16, 8), torch.nn.Linear(256, 3)
+            self.network = torch.nn.Sequential(trunk, *layers)
+
+        def training_step(self, batch):
+            self.loss = torch.nn.functional.cross_entropy(self.network(batch[0]), batch[1])
+            return self.loss
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters())
+
+    trainer(max_epochs=10).fit(model := Own(), OwnData().train_dataloader())
+    assert model.loss < 0.1
 
 
 def test_whitening_gives_unit_variances():

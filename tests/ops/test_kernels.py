@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from patchnet import FisherVector
+from patchnet import FisherVector, PresenceCode
 from patchnet.ops import Scores, fused, mixture_moments, moments
 from tests.oracles import error
 from tests.tiny import classifier
@@ -77,6 +77,14 @@ def test_a_layer_compiles_as_one_graph(backend):
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
     gradients = [torch.autograd.grad(run(x)[:, 0].sum(), [x, layer.codebook.means]) for run in (compiled, layer)]
     torch.testing.assert_close(*gradients)
+
+
+def test_the_presence_code_is_the_same_on_both_back_ends():
+    leaves, found = [torch.randn(2, 21, width, device=DEVICE, requires_grad=True) for width in (5, 7)], []
+    for backend in ("triton", "matmul"):
+        codes = (layer := PresenceCode(5, 4, backend=backend).to(DEVICE).fit(*leaves))(*leaves)
+        found.append([codes, *torch.autograd.grad(codes[:, 3].sum(), [*leaves, *layer.parameters()])])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize(("width", "target", "room"), [(128, 86, 101_376), (256, 90, 232_448)])

@@ -10,6 +10,7 @@ import torch
 import yaml
 from lightning.pytorch.utilities import rank_zero_only
 
+from datamodules.scenes import write_scenes
 from patchnet.pipeline.trainers import Trainers
 from tests.tiny import MODEL, PATCHES
 
@@ -17,7 +18,7 @@ from tests.tiny import MODEL, PATCHES
 def fit(folder, scenes, devices, **settings):
     """27 training images and 3 test images: neither divides by two."""
     folder.mkdir()
-    data = {"root": str(scenes), "test_per_class": 1, "batch_size": 4}
+    data = {"root": str(scenes), "test_per_class": 1, "batch_size": 4, **settings.pop("data", {})}
     (folder / "tiny.yaml").write_text(yaml.safe_dump({"model": MODEL, "data": data, **settings}))
     flags = [
         "--trainer.accelerator",
@@ -52,12 +53,17 @@ def test_two_ranks_give_the_codebook_and_metrics_of_one(scenes, tmp_path):
         assert pick(two)["loss"] == pytest.approx(pick(one)["loss"], rel=1e-2)
 
 
-def test_all_stages_on_two_ranks(scenes, tmp_path):
+@pytest.mark.parametrize("taught", [False, True])
+def test_all_stages_on_two_ranks(scenes, run, tmp_path, taught):
     baselines = {"names": ["global-fc7", "finetune"], "every_n_epochs": 1, "finetune_epochs": 1}
     stages = {"weak": {"epochs": 1, "patches": PATCHES}, "trainer": {"max_epochs": 2}, "baselines": baselines}
+    if taught:
+        stages["weak"]["teacher"] = str(run.folder)
+        stages["data"] = {"unlabelled": str(write_scenes(tmp_path / "more", 12, classes=3))}
     metrics, _ = fit(tmp_path / "two", scenes, 2, **stages)
     assert [stage["images"] for stage in metrics["stages"].values()] == [3, 3, 3]
-    assert set(metrics["baselines"]) == {"probe", "global-fc7", "finetune"}
+    assert set(metrics["baselines"]) == {"probe", "global-fc7", "finetune", *["teacher"] * taught}
+    assert metrics.get("unlabelled", {}).get("used") == (6 if taught else None)  # 3 new, and 3 in no split
 
 
 STOCK = """

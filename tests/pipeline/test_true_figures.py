@@ -96,10 +96,10 @@ def test_nothing_is_tuned_or_scored_on_images_that_a_backbone_has_trained_on(sce
     shutil.copytree(scenes / "park", root / "park")
     used, real = [], ClosedForm.head
 
-    def watched(self, names, roles, settings):
+    def watched(self, names, roles, *rest):
         paths = self.stream.source.listing.paths
         used.append({paths[row] for row in (*roles.tuned, *roles.validated, *self.plan.scored)})
-        return real(self, names, roles, settings)
+        return real(self, names, roles, *rest)
 
     monkeypatch.setattr(ClosedForm, "head", watched)
     model = classifier(networks={"main": {"backbone": tmp_path / "net"}})

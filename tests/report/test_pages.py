@@ -12,11 +12,11 @@ HOSTILE = ['<script>alert("x")', '"><img src=x onerror=y>', "$\\bad{ {{ 7 }} 日
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.sources, self.text = set(), [], ""
+        self.tags, self.sources, self.text = [], [], ""
         self.feed(path.read_text())
 
     def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
+        self.tags.append(tag)
         self.sources += [value for name, value in attributes if name in ("src", "href")]
 
     def handle_data(self, data):
@@ -35,8 +35,9 @@ def test_pages_are_whole_and_names_stay_text(scenes, tmp_path):
     )
     report, explanations = Page(run.folder / "report.html"), Page(tmp_path / "why/index.html")
     for page in (report, explanations):
-        assert "script" not in page.tags and all(name in page.text for name in HOSTILE)
-        assert page.sources and all(source.startswith("data:image/jpeg") for source in page.sources)
+        assert page.tags.count("script") == (2 if page is report else 0)  # the cells' samples, and what shows them
+        assert all(name in page.text for name in HOSTILE)
+        assert page.sources and all(source.startswith("data:image/webp") for source in page.sources)
     for part in (
         "probe",
         "Confusion",

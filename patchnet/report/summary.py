@@ -4,8 +4,12 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from patchnet.errors import UNCALIBRATED
+
 ACCURACIES = ("accuracy", "mean_class_accuracy", "top5_accuracy")
 STAGE_TITLES = {"weak": "weak supervision (vote)", "closed_form": "closed form", "end_to_end": "end to end"}
+COSTS = ("megabytes", "images_per_second")
+TITLES = {"probe": "linear probe"}
 
 
 def rows(metrics: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -15,7 +19,7 @@ def rows(metrics: Mapping[str, Any]) -> list[dict[str, Any]]:
     stages = metrics.get("stages", {})
     named = [("model", {**metrics, "seconds": metrics.get("seconds", {}).get("total")})]
     named += [(f"stage: {STAGE_TITLES[name]}", figures) for name, figures in stages.items() if len(stages) > 1]
-    named += metrics.get("baselines", {}).items()
+    named += [(TITLES.get(name, name), figures) for name, figures in metrics.get("baselines", {}).items()]
     table = []
     for name, figures in named:
         low, high = figures["interval"]
@@ -25,13 +29,16 @@ def rows(metrics: Mapping[str, Any]) -> list[dict[str, Any]]:
             | {"mean_class_accuracy": figures["mean_class_accuracy"], "difference": figures.get("difference")}
             | {"difference_low": least, "difference_high": most}
             | {"code_width": figures.get("code_width"), "seconds": figures.get("seconds")}
+            | {key: figures.get(key) for key in COSTS}
         )
     return table
 
 
 def cells(metrics: Mapping[str, Any]) -> list[list[str]]:
     """`rows` as text, under a header."""
-    table = [["", "accuracy", "95% interval", "per class", "against the model", "code width", "seconds"]]
+    table = [
+        ["", "accuracy", "95% interval", "class mean", "points vs. model", "code width", "seconds", "MB", "images/s"]
+    ]
     for row in rows(metrics):
         paired = [row[key] for key in ("difference", "difference_low", "difference_high")]
         table.append(
@@ -43,12 +50,15 @@ def cells(metrics: Mapping[str, Any]) -> list[list[str]]:
                 "" if paired[0] is None else "{:+.1f} ({:+.1f} to {:+.1f})".format(*(100 * x for x in paired)),
                 "" if row["code_width"] is None else f"{row['code_width']:,}",
                 "" if row["seconds"] is None else f"{row['seconds']:.1f}",
+                *("" if row[key] is None else f"{row[key]:,.{0 if row[key] > 20 else 1}f}" for key in COSTS),
             ]
         )
-    return table
+    return [list(line) for line in zip(*(column for column in zip(*table) if any(column[1:])))]
 
 
 def caption(metrics: Mapping[str, Any]) -> str:
+    if "accuracy" not in metrics and metrics.get("calibrated") is False:
+        return f"{metrics['classes']} classes, and no photographs. `patchnet test` scores it on labelled ones."
     if "accuracy" not in metrics:
         return (
             "The networks have trained on every test image." if metrics.get("left_out") else "There is no test split."
@@ -63,16 +73,24 @@ def caption(metrics: Mapping[str, Any]) -> str:
 
 def notes(metrics: Mapping[str, Any]) -> list[str]:
     """What a reader of the table must know too."""
-    epoch = metrics.get("kept_epoch")
-    kept = (
-        f"epoch {epoch}." if epoch else "epoch 0, the closed form: no later epoch did better on the validation images."
-    )
-    return [] if epoch is None else [f"End-to-end training kept {kept}"]
+    found = [*metrics.get("changes", []), *[UNCALIBRATED] * (metrics.get("calibrated") is False)]
+    if (epoch := metrics.get("kept_epoch")) is not None:
+        reason = ", the closed form, as no later one did better on the validation images" * (not epoch)
+        found.append(f"End-to-end training kept epoch {epoch}{reason}.")
+    if (more := metrics.get("unlabelled")) is not None:
+        repeats = more["listed"] - more["used"]
+        found.append(
+            f"Unlabelled photographs: {more['used']:,} taught; {repeats:,} left out, as they repeat a labelled one."
+        )
+    if (suspects := metrics.get("suspects")) is not None:
+        found.append(
+            f"Suspect labels: {suspects['listed']:,} in suspects.csv, {suspects['likely']:,} of them strongly so."
+        )
+    return found
 
 
 def text(metrics: Mapping[str, Any]) -> str:
-    table = cells(metrics)
-    columns = [column for column in zip(*table) if any(column[1:])]
+    columns = list(zip(*cells(metrics)))
     padded = [
         [(str.rjust if index else str.ljust)(cell, max(map(len, column))) for cell in column]
         for index, column in enumerate(columns)
