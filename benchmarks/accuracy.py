@@ -1,94 +1,121 @@
-"""`patchnet fit` beside its peers at 5, 20 and 100 images a class, with paired intervals.
+"""`patchnet fit` beside its peers and its controls at 2 to 100 images a class, with paired intervals.
 
     python -m benchmarks.accuracy DATA RESULTS.json [--sets ...] [--sizes ...] [--methods ...] [--precision bf16-mixed]
 
-DATA holds each set's train/ and test/ class folders. RESULTS.json keeps every prediction, so a stopped benchmark goes
-on where it was. All methods get the same images, and whatever they tune, they tune on the training images.
+DATA holds each set's train/ and test/ class folders. RESULTS.json keeps every outcome, so a stopped benchmark goes on
+where it was. All methods get the same images, and whatever they tune, they tune on the training images.
 """
 
 import argparse
 import json
 import logging
-import tempfile
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image
 
 from benchmarks import peers
-from benchmarks.timing import header, row
+from benchmarks.timing import header, planned, row
 from datamodules import DensePatchDataModule
 from patchnet import SceneClassifier, recipes
 from patchnet.cli import keep_freed_memory
-from patchnet.pipeline.trainers import Trainers
-from patchnet.tasks.features import Split
+from patchnet.inference.explanation import explain_one
+from patchnet.tasks.closed_form import ClosedForm
 from patchnet.tasks.metrics import paired_difference
 
-PROBES = ["probe", "attention-probe", "probe-same-views"]
-METHODS = [*PROBES, "finetune", "fast", "no-aggregation", "default", "accurate"]
+TABLES = {  # each with the method that errors are compared with
+    "siglip-probe": [
+        "dinov2-probe",
+        "names",
+        "siglip-probe",
+        "default/whole",
+        "default/averages",
+        "default",
+        "accurate",
+    ],
+    "resnet18-probe": ["resnet18-probe", "fast/averages", "fast/vsad", "fast"],
+}
+PAIRS = [("default", rival) for rival in ("dinov2-probe", "names", "siglip-probe", "default/whole", "default/averages")]
+PAIRS += [("accurate", "default"), ("fast", "fast/averages"), ("fast", "fast/vsad")]
+WHOLE = {"encoding": "average", "region": "whole", "root": False}
+# What a control does to each aggregating branch. It keeps the passes, the layers, the class names and the head.
+CONTROLS = {
+    "whole": None,
+    "averages": {"encoding": "average", "width": None, "root": False},
+    "vsad": {"encoding": "vsad", "codewords": 64, "width": 100, "whiten": 0},
+}
 
 
+@cache
 def model_for(method):
-    if method in recipes.names():
-        return SceneClassifier.from_recipe(method)
-    branches = recipes.load("default")["model"]["branches"]
-    aggregating = [name for name, branch in branches.items() if branch.get("region") != "whole"]
-    return SceneClassifier.from_recipe("default", branches=dict.fromkeys(aggregating))
+    if method == "dinov2-probe":
+        return SceneClassifier({"main": {"backbone": peers.DINOV2}}, {"whole": WHOLE}, {"image_size": 224})
+    probes = {"siglip-probe": "default/whole", "names": "default/whole", "resnet18-probe": "fast/whole"}
+    recipe, _, control = probes.get(method, method).partition("/")
+    branches = recipes.load(recipe)["model"]["branches"]
+    changes = {name: CONTROLS[control] for name, one in branches.items() if control and one.get("region") != "whole"}
+    return SceneClassifier.from_recipe(recipe, branches=changes)
 
 
-def predictions(method, data, runtime):
-    if method == "finetune":
-        return finetune(data, runtime)
+@torch.no_grad()
+def outcome(method, datamodule, precision):
+    """Which test images it gets right. The probes read the networks' outputs from the feature cache."""
     model = model_for(method)
-    data.image_size = model.image_size
-    train, test = Split(data.train_dataloader(), "train"), Split(data.test_dataloader(), "test")
-    coder = model.coder(runtime, for_training=False)
-    coder.features.extract(train, test)
-    if method not in PROBES:
-        model.fit_closed_form(coder, train, None, data.classes)
-        return coder.scores(test, model.model.head)[0].scores.argmax(1).numpy()
-    # The probes read the networks' outputs from the cache, which saves a pass and changes nothing else.
-    if method == "probe-same-views":
-        joined = [torch.cat([torch.cat(list(codes.values()), 1) for codes in coder.batches(x)]) for x in (train, test)]
-        return peers.ridge_probe(joined[0].numpy(), train.labels, joined[1].numpy())
-    last = next(entry for entry in model.model.encoder.entries() if entry.network == "main")
-    keep = peers.class_and_mean if method == "probe" else torch.Tensor.half
-    known, unknown = (
-        torch.cat([keep(x[last]).cpu() for x in coder.features.batches(s, "tokens")]) for s in (train, test)
-    )
-    if method == "probe":
-        return peers.ridge_probe(known.numpy(), train.labels, unknown.numpy())
-    return peers.attention_probe(known, train.labels, unknown)
+    data, runtime = planned(model, datamodule, precision=precision)
+    closed, plan, extra = ClosedForm(model.model.encoder, data, model.cache, runtime), data.plan, {}
+
+    def embeddings(rows):
+        found = [(at, model.model.encoder(x)["whole"]) for at, x in closed.stream.batches(rows, method)]
+        return torch.cat([codes for _, codes in found]).cpu()[np.concatenate([at for at, _ in found]).argsort()]
+
+    if method == "names":
+        guesses = (embeddings(plan.scored) @ model.name_vectors(plan.classes).T).argmax(1)
+    elif method.endswith("probe"):
+        train = plan.training.fitted
+        guesses = torch.from_numpy(peers.ridge_probe(embeddings(train), plan.labels[train], embeddings(plan.scored)))
+    else:
+        model.fit_closed_form(data, runtime, hold_out=False)
+        (scored,) = closed.scores(plan.scored, model.model.head)
+        guesses, extra = scored.scores.argmax(1), {"calibration": scored.figures()["calibration_error"]}
+        if method == "default":
+            extra["codewords"] = codewords_share(model.model, closed.stream, plan.scored[:: len(plan.scored) // 100])
+    return {"right": "".join(map(str, (guesses == plan.labels[plan.scored]).int().tolist())), **extra}
 
 
-def finetune(data, runtime):
-    """At the images' own size, up to 224, for a time that grows with their number."""
-    paths = [Path(path) for path in data.images("train").paths]
-    with tempfile.TemporaryDirectory() as folder, Image.open(paths[0]) as first:
-        for path in paths:
-            (Path(folder) / "train" / path.parent.name).mkdir(parents=True, exist_ok=True)
-            (Path(folder) / "train" / path.parent.name / path.name).symlink_to(path.resolve())
-        (Path(folder) / "test").symlink_to(data.root.resolve() / "test")
-        seconds = min(60, max(15, len(paths) / 30))
-        return peers.finetune(Path(folder), seconds, min(224, max(first.size)), runtime.autocast)[0]
+def codewords_share(model, stream, rows):
+    """Of the top class's score, as a median over these images."""
+    shares = []
+    for found, frozen in stream.batches(rows, "explaining"):
+        features = model.encoder.compute(frozen)
+        for index in range(len(found)):
+            one = explain_one(model, {k: x[[index]] for k, x in features.items()}, torch.zeros(3, 8, 8), None, None)
+            shares.append(sum(codeword.contribution for codeword in one.codewords if codeword.named) / one.score)
+    return float(np.median(shares))
 
 
 def tables(results):
-    correct = {
-        cell: {m: torch.tensor([bit == "1" for bit in bits]) for m, bits in found.items()}
+    cells = {
+        cell: {method: torch.tensor([bit == "1" for bit in one["right"]]) for method, one in found.items()}
         for cell, found in results.items()
     }
-    methods = [method for method in METHODS if any(method in found for found in correct.values())]
-    header("accuracy, %", *methods)
-    for cell, found in correct.items():
-        row(cell, *(f"{100 * found[m].float().mean():.1f}" if m in found else "" for m in methods))
-    cuts = [[1 - (~f[m]).sum() / (~f["probe"]).sum() for f in correct.values() if m in f] for m in methods]
-    row("fewer errors than the probe, mean", *(f"{np.mean(cut):.0%}" for cut in cuts))
-    rivals = [method for method in methods if method != "default"]
-    header("`default`'s lead in points, with its 95% interval", *rivals)
-    for cell, found in correct.items():
-        row(cell, *(lead(found["default"], found[m]) if {m, "default"} <= set(found) else "" for m in rivals))
+
+    def fewer(method, rival):
+        both = [found for found in cells.values() if {method, rival} <= set(found)]
+        return f"{np.mean([1 - (~f[method]).sum() / (~f[rival]).sum() for f in both]):.0%}" if both else ""
+
+    for probe, methods in TABLES.items():
+        header("accuracy, %", *methods)
+        for cell, found in cells.items():
+            row(cell, *(f"{100 * found[m].float().mean():.1f}" if m in found else "" for m in methods))
+        row(f"fewer errors than {probe}, mean", *(fewer(method, probe) for method in methods))
+    header("lead in points, with its 95% interval", *(f"{ours} on {rival}" for ours, rival in PAIRS))
+    for cell, found in cells.items():
+        row(cell, *(lead(found[a], found[b]) if {a, b} <= set(found) else "" for a, b in PAIRS))
+    row("fewer errors, mean", *(fewer(*pair) for pair in PAIRS))
+    header("`default`", "calibration error", "the codewords' share of the score")
+    for cell, found in results.items():
+        row(cell, *(found.get("default", {}).get(key, "") for key in ("calibration", "codewords")))
 
 
 def lead(ours, theirs):
@@ -101,23 +128,22 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("results", type=Path)
     parser.add_argument("--sets", nargs="+", default=["scene15", "miniplaces", "ucmerced"])
-    parser.add_argument("--sizes", nargs="+", type=int, default=[5, 20, 100])
-    parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
+    parser.add_argument("--sizes", nargs="+", type=int, default=[2, 5, 20, 100])
+    parser.add_argument("--methods", nargs="*", default=[method for table in TABLES.values() for method in table])
     parser.add_argument("--precision", default="32")
     args = parser.parse_args()
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     keep_freed_memory()
-    runtime = Trainers({"devices": 1, "precision": args.precision}).runtime
     results = json.loads(args.results.read_text()) if args.results.exists() else {}
-    for name in args.sets:
-        for size in args.sizes:
-            data = DensePatchDataModule(args.data / name, per_class=size, val_fraction=0, check=False)
-            if len(data.images("train")) < size * len(data.classes):
-                continue
-            found = results.setdefault(f"{name}, {size}", {})
-            for method in (method for method in ["probe", *args.methods] if method not in found):
-                right = predictions(method, data, runtime) == np.array(data.images("test").labels)
-                found[method] = "".join(map(str, right.astype(int)))
+    for method in args.methods:
+        model_for.cache_clear()
+        for name, size in ((name, size) for name in args.sets for size in args.sizes):
+            data, cell = (
+                DensePatchDataModule(args.data / name, per_class=size, val_fraction=0, check=False),
+                f"{name}, {size}",
+            )
+            if method not in results.get(cell, {}) and len(data.images("train")) >= size * len(data.classes):
+                results.setdefault(cell, {})[method] = outcome(method, data, args.precision)
                 args.results.write_text(json.dumps(results))
     tables(results)
 

@@ -1,4 +1,4 @@
-"""Both training steps beside a bare PyTorch loop on ready tensors, and the loader's rate.
+"""The training steps beside a bare PyTorch loop on ready tensors, and the loader's rate.
 
 python -m benchmarks.training DATA
 """
@@ -16,7 +16,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.timing import header, machine, row, timed
 from datamodules import RandomPatchDataModule
-from patchnet import PatchClassifier, RandomPatches, SceneClassifier
+from patchnet import PatchClassifier, RandomPatches, SceneClassifier, fit, pretrain, recipes
+from patchnet.words import vocabulary
 
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
 
@@ -90,6 +91,24 @@ def steps(device, batch_size, count, cache):
         "fast", networks={"main": {"pretrained": False, "depth": 2}}, cache={"dir": cache}
     )
     compare("end to end, last two blocks", scene, bare_scenes)
+    taught(device, batch_size, count, cache)
+
+
+def taught(device, batch_size, count, folder):
+    """The same crops with image labels alone, and with a teacher's targets for every box."""
+    teacher = SceneClassifier.from_recipe("fast", networks={"main": {"pretrained": False}}, cache={"max_gb": 0})
+    data, options = Noise(batch_size * count, 256, batch_size), {"accelerator": device, "devices": 1}
+    teacher.backbones[0].replace_classifier(vocabulary(None))  # as many words as `default` has
+    teacher.model.reassemble()
+    fit(teacher, data, f"{folder}/teacher", trainer=options, wandb=False)
+    seconds, patches = [], recipes.load("pretrain-taught")["model"]["patches"]
+    for one in (None, teacher):
+        network, clock = PatchClassifier("resnet18", False, patches=patches), Clock(lambda _: None)
+        trainer = {**options, "max_epochs": 1, "callbacks": [clock]}
+        pretrain(network, data, f"{folder}/student-{len(seconds)}", trainer=trainer, wandb=False, teacher=one)
+        seconds.append(clock.ours)
+    header(f"steps/s, ResNet-18, {batch_size} crops", "with a teacher", "without", "share")
+    row("pretrain-taught", 1 / seconds[1], 1 / seconds[0], f"{seconds[0] / seconds[1]:.0%}")
 
 
 def loader(root):

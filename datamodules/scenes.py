@@ -16,7 +16,7 @@ from patchnet.errors import PatchNetError
 from patchnet.settings import Cache
 
 SIDE = 256
-DEMO_IMAGES = 30  # of each class
+DEMO_IMAGES = 15  # of each class
 CLASSES = {
     "garden": ("flower", "tree"),
     "harbour": ("boat", "house"),

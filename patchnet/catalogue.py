@@ -3,6 +3,7 @@
 A name is one or more rows joined by `+`. A row may carry settings, as in `vsad/codewords=64/selection=random`.
 """
 
+from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,7 @@ from patchnet.settings import Branch, build
 
 FINETUNE = "finetune"  # the one baseline that is a training run instead of a set of branches
 RECIPES = ("fast", "default", "accurate", "vsad-resnet18")  # which are baselines too, with their own networks
+NEEDS = {"object": "a network with a classifier", "words": "an image-text network"}
 PAPER_SIZE = 128
 
 
@@ -30,12 +32,9 @@ def of_branches(names: list[str]) -> list[str]:
     return [name for name in names if name not in (FINETUNE, *RECIPES)]
 
 
-def baseline_branches(
-    name: str, networks: list[str], classifiers: list[str], sizes: tuple[int, ...]
-) -> dict[str, Branch]:
-    """The branches of a baseline, over the networks of these names and a grid of these sizes."""
+def baseline_branches(name: str, roles: Mapping[str, str], sizes: tuple[int, ...]) -> dict[str, Branch]:
+    """The branches of a baseline, over the networks that have these roles and a grid of these sizes."""
     rows, branches = _catalogue()["rows"], {}
-    roles = {"main": networks[0], **({"object": classifiers[0]} if classifiers else {}), **{n: n for n in networks}}
     for term in name.split("+"):
         row, *changes = term.split("/")
         if row not in rows:
@@ -43,13 +42,14 @@ def baseline_branches(
             raise PatchNetError(f"There is no baseline {row!r}; there are {known}.")
         if isinstance(rows[row], str):
             spelled = "+".join("/".join([part, *changes]) for part in rows[row].split("+"))
-            branches.update(baseline_branches(spelled, networks, classifiers, sizes))
+            branches.update(baseline_branches(spelled, roles, sizes))
             continue
         settings = {"network": "main", **rows[row], **dict(_setting(change, term) for change in changes)}
         for key in ("network", "assignments"):
             if key in settings:
                 if settings[key] not in roles:
-                    raise PatchNetError(f"The baseline {row!r} needs a network named {settings[key]!r}; add one.")
+                    named = f"a network named {settings[key]!r}"
+                    raise PatchNetError(f"The baseline {row!r} needs {NEEDS.get(settings[key], named)}; add one.")
                 settings[key] = roles[settings[key]]
         choices = _sizes(settings.pop("sizes", "all"), sizes, term) if "region" not in settings else [None]
         for chosen in choices:

@@ -1,5 +1,5 @@
 # Each row is a branch's settings, or other rows joined by "+". A network is named by its role: `main` is the model's
-# first, `object` the first with a classifier, and `scene` must be a network of that name.
+# first, `object` the first with a classifier, `words` the first that reads text, and `scene` the one of that name.
 rows:
   probe: {encoding: average, region: whole, root: false}
 
@@ -17,6 +17,8 @@ rows:
   global-fc7: {encoding: average, network: object, region: whole}
   global-pi: {encoding: average, network: object, region: whole, descriptor: probabilities}
   global-scene: {encoding: average, network: scene, region: whole}
+  # The paper's idea on an image-text network, whose logits are those of its words.
+  word-fv: {<<: *semantic, network: words, sizes: all}
   semantic-fv: nu2-fv/sizes=each
 
   # Wang et al., "Weakly supervised PatchNets"

@@ -51,6 +51,11 @@ class Backbone(nn.Module, ABC):
     def last(self) -> int:
         return len(self.channels) - 1
 
+    def nearest_resolution(self, wanted: int, whole_cells: bool = False) -> int:
+        """The side nearest to `wanted` that it takes."""
+        stride = self.stride if self.tokens or whole_cells else 1
+        return self.origin.resolution if self.fixed_size else max(1, round(wanted / stride)) * stride
+
     @abstractmethod
     def run(self, x: Tensor, layers: Collection[int], start: int = 0) -> dict[int, Tensor]:
         """The outputs of `layers`, from RGB images in [0, 1] or else from the output of the layer before `start`."""

@@ -9,9 +9,10 @@ from patchnet.fitting.em import EMPTY, expect, iterate
 from patchnet.fitting.kmeans import cluster_moments, fit_kmeans
 from patchnet.fitting.points import Points, Spread, spread
 from patchnet.functional import LEAST_PRIOR, gaussian_scores
-from patchnet.ops import Backend, Moments
+from patchnet.ops import Backend, Moments, mixture_moments
 
 VARIANCE_FLOOR = 1e-3  # as a share of the column's variance over all points
+PRIOR_IMAGES = 30  # the weight of the overall mean and spread in `regularised`
 TOLERANCE = 1e-4  # of the mean log-likelihood, per dimension
 
 
@@ -42,6 +43,23 @@ def gaussian_step(points: Points, old: Gaussians, data: Spread, backend: Backend
     scores = gaussian_scores(old.priors, old.means - data.mean, old.stds)
     sums, likelihood = expect(points, scores, data.mean, 2, backend)
     return maximise(sums, data, old.means), likelihood / data.size
+
+
+def regularised(fitted: Gaussians, bags: Tensor, backend: Backend = "auto") -> Gaussians:
+    """Each Gaussian drawn toward the overall mean and spread, the more the fewer of these images (B, N, D) use it.
+
+    A Gaussian that one image owns has that image's own mean. The image's Fisher vector is then zero there, while a
+    new image's is large, so a classifier learns nothing that carries over. The same holds for one that a class owns.
+    """
+    _, mean, variance = spread(bags)
+    scores = gaussian_scores(fitted.priors, fitted.means - mean, fitted.stds)
+    mass = torch.cat([mixture_moments(part, scores, mean, None, 1, backend).mass for part in bags.split(64)])
+    images = mass.sum(0).square() / mass.square().sum(0).clamp_min(EMPTY)
+    trust = (images / (images + PRIOR_IMAGES))[:, None]
+    variances = torch.lerp((variance + variance.mean()) / 2, fitted.stds.square(), trust)
+    return Gaussians(
+        fitted.priors, torch.lerp(mean, fitted.means, trust), variances.sqrt().maximum(fitted.stds.amin(0))
+    )
 
 
 def maximise(sums: Moments, data: Spread, fallback: Tensor, floor: float = VARIANCE_FLOOR) -> Gaussians:

@@ -69,6 +69,11 @@ class Aggregation(nn.Module):
         return settings
 
     @classmethod
+    def borne_by(cls, settings: Branch, images: int) -> Branch:
+        """A branch's settings at the sizes that this many training images can bear."""
+        return settings
+
+    @classmethod
     def of_branch(cls, settings: Branch, width: int, codewords: int) -> Self:
         """The layer, with those of a branch's settings that its constructor names."""
         named = inspect.signature(cls).parameters

@@ -11,10 +11,9 @@ from patchnet import recipes
 from patchnet.catalogue import baseline_branches
 from patchnet.errors import PatchNetError
 from patchnet.grid import PatchGrid
-from patchnet.nn.branch import classifiers
+from patchnet.nn.branch import classifiers, roles
 from patchnet.nn.encoder import CLASS_NAMES, WHOLE, Encoder
 from patchnet.nn.patchnet import PatchNet
-from patchnet.progress import log
 from patchnet.settings import Branch, Cache, Network, build
 from patchnet.words import Words
 
@@ -43,20 +42,16 @@ def assemble(
     built = {name: _patchnet(network, words, cache) for name, network in named.items() if network is not None}
     if not built:
         raise PatchNetError("A model needs at least one network.")
-    grid, readers = build(PatchGrid, grid), [name for name, network in built.items() if network.backbone.origin.text]
-    if words is not None and not readers:
+    grid, reader = build(PatchGrid, grid), roles(built).get("words")
+    if words is not None and not reader:
         raise PatchNetError("`words` needs an image-text network, such as that of the default recipe.")
     if branches is None:
         branches = "vsad+probe" if classifiers(built) else "fv+probe"
     if isinstance(branches, str):  # a baseline is just what its name says
-        branches, names = baseline_branches(branches, list(built), classifiers(built), grid.sizes), False
+        branches, names = baseline_branches(branches, roles(built), grid.sizes), False
     found = {name: build(Branch, one) for name, one in branches.items() if one is not None and name != CLASS_NAMES}
-    unnamed = [name for name, one in found.items() if one.encoding == "presence" and not classifiers(built)]
-    if unnamed:
-        log.warning("No network has words or classes to name the patches, so Fisher vectors take their place.")
-        found |= {name: replace(found[name], encoding="fisher", codewords=32) for name in unnamed}
-    if names and readers:
-        found[CLASS_NAMES] = replace(WHOLE, network=readers[0])
+    if names and reader:
+        found[CLASS_NAMES] = replace(WHOLE, network=reader)
     return Encoder(built, found, grid)
 
 

@@ -37,6 +37,7 @@ class BranchEncoder(nn.Module):
 
     def __init__(self, settings: Branch, networks: Mapping[str, PatchNet], grid: PatchGrid) -> None:
         super().__init__()
+        self.asked = settings
         self.settings = settings = resolved(settings, networks, grid)
         assert settings.network is not None
         sizes, network, of_logits = settings.sizes or (), networks[settings.network], settings.descriptor in OF_LOGITS
@@ -47,12 +48,36 @@ class BranchEncoder(nn.Module):
         widths = [networks[name].width(wanted) for name, wanted in self.sources]
         if lacking := [name for (name, _), width in zip(self.sources, widths) if not width]:
             raise PatchNetError(f"Network {lacking[0]!r} has no classifier, so it gives no logits; name another.")
+        self._widths, self._full = widths, settings
+        self.build(settings)
+
+    def build(self, settings: Branch) -> None:
+        """Make the projection and the aggregation anew, unfitted, at these sizes."""
+        self.settings, widths = settings, self._widths
         width = min(widths[0], settings.width or widths[0])
         codewords = min([settings.codewords, *widths[1:]])
         if width * codewords * settings.order > MOST_CODE_WIDTH:
             raise PatchNetError(f"A code may be {MOST_CODE_WIDTH} wide; lower the branch's codewords or width.")
-        self.projection = Projection(widths[0], width, settings.whiten) if settings.width else None
-        self.aggregation = layer_of(settings).of_branch(settings, width, codewords)
+        old = getattr(self, "aggregation", None)
+        with torch.random.fork_rng(devices=[]):
+            self.projection = Projection(widths[0], width, settings.whiten) if settings.width else None
+            self.aggregation: Aggregation = layer_of(settings).of_branch(settings, width, codewords)
+        if old is not None:
+            self.aggregation.backend = old.backend
+            self.to(next(old.parameters()).device)
+
+    @property
+    def change(self) -> str:
+        """Where it departs from what was asked for, and why."""
+        if self.settings.encoding != self.asked.encoding:
+            return "a Fisher vector stands in, as no network has words or classes to name the patches"
+        if self.settings != self._full:
+            now, full = (
+                f"{one.codewords} Gaussians in {one.width or self._widths[0]} dimensions"
+                for one in (self.settings, self._full)
+            )
+            return f"there are too few images for {full}, so it has {now}, drawn toward the overall mean"
+        return ""
 
     @property
     def needs_fit(self) -> bool:
@@ -75,6 +100,9 @@ class BranchEncoder(nn.Module):
     @torch.no_grad()
     def fit(self, features: Mapping[Any, Tensor], labels: Tensor, seed: int) -> None:
         """Fit the projection and the codebook to a sample of each image's patches."""
+        sized = self.aggregation.borne_by(self._full, len(labels)) if self._full.adapt else self._full
+        if sized != self.settings:
+            self.build(sized)
         if self.projection is not None:
             self.projection.fit(self.descriptors(features))
         self.aggregation.fit_in_branch(self.settings, self.inputs(features), labels, seed)
@@ -86,6 +114,8 @@ def layer_of(settings: Branch) -> type[Aggregation]:
 
 def resolved(settings: Branch, networks: Mapping[str, PatchNet], grid: PatchGrid) -> Branch:
     """`settings` with its defaults spelled out and what it ignores cleared, so that equal branches compare equal."""
+    if settings.encoding == "presence" and not (settings.assignments or classifiers(networks)):
+        settings = replace(settings, encoding="fisher", codewords=min(settings.codewords, 32))
     network, layer, assignments = settings.network or next(iter(networks)), layer_of(settings), None
     if layer.takes_logits:
         if settings.region != "patches":
@@ -106,3 +136,10 @@ def resolved(settings: Branch, networks: Mapping[str, PatchNet], grid: PatchGrid
 def classifiers(networks: Mapping[str, PatchNet]) -> list[str]:
     """The names of the networks that give logits."""
     return [name for name, network in networks.items() if network.backbone.classes]
+
+
+def roles(networks: Mapping[str, PatchNet]) -> dict[str, str]:
+    """Each network's name by itself, and by the roles that the catalogue of baselines speaks of."""
+    readers = [name for name, network in networks.items() if network.backbone.origin.text]
+    firsts = {"main": list(networks), "object": classifiers(networks), "words": readers}
+    return {role: names[0] for role, names in firsts.items() if names} | {name: name for name in networks}

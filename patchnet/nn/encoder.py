@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
-import torch
 from torch import Tensor, nn
 
-from patchnet.errors import PatchNetError
+from patchnet.errors import PatchNetError, some
 from patchnet.grid import PatchGrid
 from patchnet.nn.branch import BranchEncoder
 from patchnet.nn.patchnet import Feature, LayerOutput, PatchNet, square
@@ -61,15 +60,19 @@ class Encoder(nn.Module):
             raise PatchNetError("A model needs at least one network and one branch.")
         self.grid, self.networks = grid, Named(networks)
         self.image_size = image_size or max(grid.image_size, *(net.resolution(grid) for net in networks.values()))
-        with torch.random.fork_rng(devices=[]):
-            self.branches = Named(
-                {n: BranchEncoder(b, networks, grid) if isinstance(b, Branch) else b for n, b in branches.items()}
-            )
+        self.branches = Named(
+            {name: BranchEncoder(b, networks, grid) if isinstance(b, Branch) else b for name, b in branches.items()}
+        )
         self.inputs = list(dict.fromkeys(name for branch in self.branches.values() for name in branch.sources))
 
     @property
     def widths(self) -> dict[str, int]:
         return {name: branch.aggregation.code_width for name, branch in self.branches.items()}
+
+    def changes(self) -> list[str]:
+        """A sentence for each way in which branches depart from their settings."""
+        found = [(branch.change, name) for name, branch in self.branches.items() if branch.change]
+        return [f"In {some([n for c, n in found if c == change])}, {change}." for change in dict(found)]
 
     def with_branches(self, branches: Mapping[str, Branch | BranchEncoder]) -> "Encoder":
         """Another encoder on the same networks."""

@@ -1,14 +1,16 @@
 """The Fisher vector of a diagonal Gaussian mixture."""
 
+from dataclasses import replace
 from typing import Self
 
 from torch import Tensor
 
 from patchnet import functional
-from patchnet.fitting.gaussian import fit_gaussian_mixture
+from patchnet.fitting.gaussian import fit_gaussian_mixture, regularised
 from patchnet.fitting.points import Points
 from patchnet.nn.aggregation import Aggregation, GaussianCodebook
 from patchnet.ops import Backend, Order
+from patchnet.settings import Branch
 
 
 class FisherVector(Aggregation):
@@ -38,3 +40,12 @@ class FisherVector(Aggregation):
         points = self._points(descriptors, mask)
         self.codebook.assign(fit_gaussian_mixture(points, self.codewords, seed=seed, backend=self.backend)[0])
         return self
+
+    @classmethod
+    def borne_by(cls, settings: Branch, images: int) -> Branch:
+        codewords, width = min(settings.codewords, max(16, images // 2)), settings.width
+        return replace(settings, codewords=codewords, width=width and min(width, max(64, images)))
+
+    def fit_in_branch(self, settings: Branch, inputs: list[Tensor], labels: Tensor, seed: int) -> None:
+        fitted = fit_gaussian_mixture(inputs[0], self.codewords, seed=seed, backend=self.backend)[0]
+        self.codebook.assign(regularised(fitted, inputs[0], self.backend) if settings.adapt else fitted)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -75,7 +75,7 @@ class SceneModel(nn.Module):
 
     def reassemble(self) -> None:
         """Build the branches anew, unfitted, after a network has changed its classes."""
-        self.encoder = self.encoder.with_branches({name: b.settings for name, b in self.encoder.branches.items()})
+        self.encoder = self.encoder.with_branches({name: b.asked for name, b in self.encoder.branches.items()})
         self.classes = []
 
     def settings(self) -> dict[str, Any]:
@@ -100,7 +100,12 @@ class SceneModel(nn.Module):
     def restore(self, content: dict[str, Any]) -> None:
         """Take the classes and weights of a checkpoint of the same architecture."""
         described, state = content["patchnet"], content["state_dict"].items()
-        if self.classes != described["classes"]:
+        for branch, saved in zip(self.encoder.branches.values(), described["branches"].values()):
+            if (
+                sized := replace(branch.settings, codewords=saved["codewords"], width=saved["width"])
+            ) != branch.settings:
+                branch.build(sized)  # its fit had few images
+        if self.classes != described["classes"] or self.head.widths != self.encoder.widths:
             self.set_classes(described["classes"])
         self.seen, self.calibrated = Seen(**described["seen"]), described["calibrated"]
         for name, seen in described["trained_on"].items():

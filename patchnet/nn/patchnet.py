@@ -108,8 +108,7 @@ class PatchNet(nn.Module):
         if wanted > MOST_PIXELS:
             raise PatchNetError(f"Patches of {size} need the image at {wanted} pixels; lower patch_resolution.")
         # A whole number of cells makes the map cover the image evenly, so boxes agree between networks.
-        stride = self.backbone.stride if self.backbone.tokens or (size is not None and patch and not crops) else 1
-        return self.backbone.origin.resolution if self.backbone.fixed_size else max(1, round(wanted / stride)) * stride
+        return self.backbone.nearest_resolution(wanted, bool(size is not None and patch and not crops))
 
     def outputs_for(self, wanted: Descriptors, grid: PatchGrid) -> list[LayerOutput]:
         """The layers' outputs that these descriptors are made from, in the grid's order. Crops have none."""

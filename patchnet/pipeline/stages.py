@@ -86,7 +86,7 @@ class SceneStages:
         self.model.requires_grad_(False)
         session.compare()
         about = {"code_width": len(self.model.head.weight)}
-        if any(outcome.cost for outcome in session.state.baselines.values()):
+        if any("megabytes" in (outcome.more or ()) for outcome in session.state.baselines.values()):
             about |= cost_of(self.classifier.to(session.runtime.device), session.runtime)
         return session.finish(Photographs(session.data, self._pass().stream, self.model), about)
 
@@ -106,6 +106,7 @@ class SceneStages:
             is_same = len(start.fitted) == len(roles.fitted)
             model.head = fitted.head if is_same else closed.head(names, start, settings, texts).head
             (test,) = self.probe(closed, fitted.head)
+        state.changes = model.encoder.changes()
         state.closed_head = {key: value.cpu() for key, value in fitted.head.state_dict().items()}
         new = ~plan.memorised[closed.rows]
         state.hold(closed.rows[new], fitted.held_out.subset(new))

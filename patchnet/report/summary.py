@@ -74,6 +74,8 @@ def caption(metrics: Mapping[str, Any]) -> str:
 def notes(metrics: Mapping[str, Any]) -> list[str]:
     """What a reader of the table must know too."""
     found = [*metrics.get("changes", []), *[UNCALIBRATED] * (metrics.get("calibrated") is False)]
+    if changed := [name for name, figures in metrics.get("baselines", {}).items() if "changes" in figures]:
+        found.append(f"These baselines depart from their settings, as metrics.json says: {', '.join(changed)}.")
     if (epoch := metrics.get("kept_epoch")) is not None:
         reason = ", the closed form, as no later one did better on the validation images" * (not epoch)
         found.append(f"End-to-end training kept epoch {epoch}{reason}.")

@@ -96,6 +96,7 @@ class Branch:
         order: 1 for first-order terms alone, in VSAD and the Fisher vector.
         root: Take the signed square root.
         per_codeword: Normalise each codeword's part too.
+        adapt: Keep a Fisher vector's mixture from memorising few images, by smaller sizes and a prior.
     """
 
     encoding: str = "vsad"
@@ -115,6 +116,7 @@ class Branch:
     root: bool = True
     per_codeword: bool = False
     sharpness: float = 0.4
+    adapt: bool = True
 
     def __post_init__(self) -> None:
         if self.sizes is not None:

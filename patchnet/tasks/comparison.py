@@ -14,7 +14,7 @@ from patchnet.catalogue import baseline_branches
 from patchnet.data.plan import FitData
 from patchnet.data.stage import StageData, epoch_loader
 from patchnet.features.runtime import Runtime
-from patchnet.nn.branch import classifiers, resolved
+from patchnet.nn.branch import classifiers, resolved, roles
 from patchnet.nn.encoder import Encoder
 from patchnet.progress import progress
 from patchnet.random_patches import RandomPatches
@@ -34,11 +34,11 @@ class Outcome(NamedTuple):
     scored: Scored
     width: int
     seconds: float  # of its own codebooks, codes and head; the networks' pass is shared
-    cost: Figures | None = None  # of a whole model: its megabytes and images a second
+    more: Figures | None = None  # a whole model's megabytes and images a second, or a branch's changes
 
     def figures(self, reference: Scored | None) -> Figures:
         paired = {} if reference is None else paired_difference(self.scored.correct, reference.correct)
-        own = {"code_width": self.width, "seconds": self.seconds, **(self.cost or {})}
+        own = {"code_width": self.width, "seconds": self.seconds, **(self.more or {})}
         return {**self.scored.figures(), **paired, **own}
 
 
@@ -87,7 +87,7 @@ class Comparison:
 
     def branches(self, name: str) -> list[Branch]:
         networks, grid = self.like.networks, self.like.grid
-        found = baseline_branches(name, list(networks), classifiers(networks), grid.sizes)
+        found = baseline_branches(name, roles(networks), grid.sizes)
         return list(dict.fromkeys(resolved(branch, networks, grid) for branch in found.values()))
 
     def encoder(self, names: list[str]) -> Encoder:
@@ -97,18 +97,22 @@ class Comparison:
     def run(self, names: list[str], runtime: Runtime, data: FitData, scored: Tensor | None) -> dict[str, Outcome]:
         """Fit the baselines as the model is fitted, and score them on these rows, or else on the validation images."""
         closed = ClosedForm(self.encoder(names), data, self.cache, runtime)
-        roles, fits, seconds = data.plan.closed_form(hold_out=scored is None), [], []
-        closed.encode(roles.fitted, self.seed)
+        uses, fits, seconds = data.plan.closed_form(hold_out=scored is None), [], []
+        closed.encode(uses.fitted, self.seed)
         for name in progress(names, "baselines", unit="head"):
             start, head = time.perf_counter(), Head(prior=self.head.prior) if name == PROBE else self.head
-            fits.append(closed.head([repr(branch) for branch in self.branches(name)], roles, head))
+            fits.append(closed.head([repr(branch) for branch in self.branches(name)], uses, head))
             seconds.append(time.perf_counter() - start)
         found = [fit.val for fit in fits] if scored is None else closed.scores(scored, *(fit.head for fit in fits))
-        return {
-            name: Outcome(one, len(fit.head.weight), own + sum(closed.seconds[key] for key in fit.head.widths))
-            for name, one, fit, own in zip(names, found, fits, seconds)
-            if one is not None
-        }
+        outcomes = {}
+        for name, one, fit, own in zip(names, found, fits, seconds):
+            changes = {closed.encoder.branches[key].change for key in fit.head.widths} - {""}
+            own += sum(closed.seconds[key] for key in fit.head.widths)
+            if one is not None:
+                outcomes[name] = Outcome(
+                    one, len(fit.head.weight), own, {"changes": sorted(changes)} if changes else {}
+                )
+        return outcomes
 
     def finetune(self, trainer: Callable[[], Trainer], data: FitData, scored: Tensor) -> Outcome:
         """A copy of the first classifier, or else of the first network, trained on nearly whole images."""

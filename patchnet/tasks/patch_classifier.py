@@ -61,9 +61,10 @@ class PatchClassifier(Task):
         lr_scheduler: MakeScheduler = None,
     ) -> None:
         super().__init__(optimizer, lr_scheduler)
-        self.schedule, self.patches = build(Schedule, schedule), build(RandomPatches, patches)
+        self.schedule = build(Schedule, schedule)
         source = backbone if isinstance(backbone, nn.Module) else os.fspath(backbone)
         self.backbone: Backbone = load_backbone(source, pretrained, weights, Network.resolution)
+        self.patches = self._suited(build(RandomPatches, patches))
         self.backbone.checkpointing, self.balanced = self.schedule.checkpointing, self.schedule.prior == "balanced"
         self.head_rate = FRESH_HEAD_RATE if (pretrained or weights) and self.schedule.optimiser == "adamw" else 1
         self._classes: list[str] = []
@@ -159,7 +160,7 @@ class PatchClassifier(Task):
 
     def take_patches(self, datamodule: object) -> None:
         if isinstance(patches := getattr(datamodule, "patches", None), RandomPatches):
-            self.patches = patches
+            self.patches = self._suited(patches)
 
     def setup(self, stage: str) -> None:
         if stage != "fit":
@@ -227,6 +228,9 @@ class PatchClassifier(Task):
     @property
     def _heads(self) -> list[nn.Parameter]:
         return [*self.backbone.classifier_weights(), *(self.student.parameters() if self.student else ())]
+
+    def _suited(self, patches: RandomPatches) -> RandomPatches:
+        return replace(patches, resolution=self.backbone.nearest_resolution(patches.resolution))
 
     def _patches(self, images: Tensor) -> Tensor:
         """A student has learned from nearly whole images, and is scored on the whole one."""

@@ -3,7 +3,7 @@ import torch
 from sklearn.decomposition import PCA
 from sklearn.mixture import GaussianMixture
 
-from patchnet import PatchNetError
+from patchnet import FisherVector, PatchNetError
 from patchnet.fitting import (
     fit_dirichlet_mixture,
     fit_gaussian_mixture,
@@ -12,6 +12,7 @@ from patchnet.fitting import (
     select_codewords,
     semantic_codebook,
 )
+from patchnet.settings import Branch
 
 CENTRES = 6 * torch.eye(4, 5)
 
@@ -90,3 +91,13 @@ def test_selection_keeps_objects_that_are_frequent_and_top_in_some_class():
     # Object 0 is frequent but never first; object 5 is first in a class but not among the 2K most frequent.
     responses = torch.tensor([[8.0, 9, 0, 3, 2, 0], [8, 0, 9, 3, 2, 0], [0.5, 0, 0, 0, 0, 1]])
     assert select_codewords(responses, 2).tolist() == [1, 2]
+
+
+def test_a_mixture_fitted_to_few_images_leaves_them_a_code_like_a_new_images():
+    bags = 3 * torch.randn(24, 1, 8) + torch.randn(24, 50, 8)  # each image is a cluster of its own
+    ratios = []
+    for adapt in (False, True):
+        (layer := FisherVector(8, 12, order=1)).fit_in_branch(Branch("fisher", adapt=adapt), [bags[:12]], None, 0)
+        own, new = layer.encode(bags).flatten(1).norm(dim=1).view(2, 12).median(1).values.tolist()
+        ratios.append(own / new)
+    assert ratios[0] < 0.05 and 0.5 < ratios[1] < 2

@@ -117,3 +117,15 @@ def test_a_finished_run_is_read_and_never_overwritten(start, unbroken):
         start(unbroken.folder, At(), resume=False)
     with pytest.raises(PatchNetError, match=r"other settings \(weak.epochs"):
         start(unbroken.folder, At(), weak={"epochs": 3, "patches": PATCHES})
+
+
+def test_a_fisher_branch_shrinks_on_few_images_says_so_and_resumes(scenes, tmp_path):
+    def start(callback):
+        model = classifier(branches={"fv": {"encoding": "fisher", "codewords": 100, "width": 90}})
+        trainer = {**ONE_DEVICE, "max_epochs": 1, "callbacks": [callback]}
+        return fit(model, DensePatchDataModule(scenes), tmp_path, resume=True, wandb=False, trainer=trainer)
+
+    with pytest.raises(Killed):
+        start(At(SceneClassifier, 1, kill))
+    assert "too few images for 100 Gaussians in 90 dimensions, so it has 16" in start(At()).metrics["changes"][0]
+    assert SceneClassifier.load_from_checkpoint(tmp_path).model.encoder.widths["fv"] == 16 * 2 * 64
