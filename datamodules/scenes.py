@@ -67,7 +67,7 @@ def write_scenes(root: Path, count: int, classes: int = len(CLASSES)) -> Path:
 
 def demo_folder() -> Path:
     try:
-        return write_scenes(cache_folder(Cache()) / "demo-scenes", DEMO_IMAGES)
+        return write_scenes(cache_folder(Cache()) / f"demo-scenes-{DEMO_IMAGES}", DEMO_IMAGES)
     except PatchNetError:  # a home folder that cannot be written
         return write_scenes(Path(tempfile.mkdtemp(prefix="demo-scenes-")), DEMO_IMAGES)
 

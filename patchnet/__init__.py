@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from patchnet.tasks.patch_classifier import PatchClassifier as PatchClassifier
     from patchnet.tasks.scene_classifier import SceneClassifier as SceneClassifier
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _HOMES = {
     "AveragePooling": "nn.average",

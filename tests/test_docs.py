@@ -6,9 +6,20 @@ import shutil
 from pathlib import Path
 
 import pytest
+from PIL import ExifTags, Image
+
+from datamodules.scenes import draw_scene
+from patchnet import SceneClassifier
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+ON_ITS_SIDE = "new-photos/camera.jpg"
+
+
+def exif():
+    tags = Image.Exif()
+    tags[ExifTags.Base.Orientation] = 6
+    return tags
 
 
 def examples(page):
@@ -20,20 +31,27 @@ def test_examples_run(page, command, tiny_backbones, run, scenes, tmp_path, monk
     monkeypatch.setenv("WANDB_MODE", "disabled")
     shutil.copytree(scenes, "photos", ignore=lambda _, names: [name for name in names if "004" < name < "999"])
     shutil.copytree("photos/park", "new-photos")
+    Path("new-photos/000.png").unlink()
+    draw_scene("park", 99).image.resize((300, 200)).transpose(Image.Transpose.ROTATE_90).save(ON_ITS_SIDE, exif=exif())
     if page.name != "README.md":
         shutil.copytree(run.folder, "run")
+    names = {}
     for language, text in examples(page):
         if language == "python":
-            exec(text, {})
+            exec(text, names)
             continue
         if language == "yaml":
             Path("own.yaml").write_text(text)
             text = "patchnet fit --config own.yaml --data.root photos"
         for line in text.replace("\\\n", " ").splitlines():
             words = shlex.split(line.split(" > ")[0], comments=True)
-            if words[0] == "patchnet":
-                code, _, err = command(*words[1:])
+            if words[0] == "patchnet" or words[:2] == ["python", "train.py"]:
+                code, _, err = command(*words[1 + (words[0] == "python") :])
                 assert code == 0, (line, err)
+    if page.name == "deploying.md":
+        (expected,) = SceneClassifier.load_from_checkpoint("second").predict(ON_ITS_SIDE, top_k=3)
+        found = dict(zip(names["classes"], names["probabilities"](ON_ITS_SIDE)))
+        assert found == pytest.approx(dict(expected.top), rel=1e-2, abs=1e-6)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
