@@ -29,8 +29,8 @@ def read_text(path: Path) -> str:
 
 
 def tidy(name: str) -> str:
-    """One spelling for accents, which macOS writes apart from their letters, and for spaces."""
-    return " ".join(unicodedata.normalize("NFC", name).split())
+    """One spelling for accents, which macOS writes apart from their letters, and for spaces and padding."""
+    return " ".join(unicodedata.normalize("NFC", name).replace("\0", " ").split())
 
 
 def is_run(folder: Path) -> bool:

@@ -50,7 +50,9 @@ def class_texts(classes: Sequence[str], prompts: Mapping[str, str]) -> list[list
     names = matched(prompts, classes)
     if unknown := [key for key, name in names.items() if name not in classes]:
         raise PatchNetError(f"The prompts name classes that the data lacks: {some(unknown)}. It has {some(classes)}.")
-    meanings = {names[key]: text for key, text in prompts.items()}
+    meanings = {names[key]: files.tidy(text) for key, text in prompts.items()}
+    if empty := [name for name, text in meanings.items() if not text]:
+        raise PatchNetError(f"The prompts of {some(empty)} are empty; say what the class is, or remove the prompt.")
     return [
         [meanings[name], f"a photo of {meanings[name]}"]
         if name in meanings

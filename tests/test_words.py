@@ -18,6 +18,9 @@ def test_a_prompt_replaces_a_name_and_a_number_says_nothing():
     ]
     with pytest.raises(PatchNetError, match="k2"):
         class_texts(["k1"], {"k2": "a kitchen"})
+    with pytest.raises(PatchNetError, match="k1 are empty"):
+        class_texts(["k1"], {"k1": " "})
+    assert class_texts(["k1"], {"k1": "a\xa0kitchen\0"})[0][0] == "a kitchen"
 
 
 @pytest.mark.parametrize(

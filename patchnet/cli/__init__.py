@@ -32,14 +32,8 @@ Each command has its own --help."""
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
-    if (
-        argv and argv[0].startswith("-") and argv[0] not in ("-h", "--help", "--version")
-    ):  # as in `train.py --config fast`
-        from patchnet.cli.parsing import configs_in
-
-        argv.insert(
-            0, "pretrain" if any(Path(name).name.startswith("pretrain") for name in configs_in([*argv, "-"])) else "fit"
-        )
+    if argv and argv[0].startswith("-") and argv[0] not in ("-h", "--help", "--version"):
+        argv.insert(0, _implied_command(argv))
     listed = "\n".join(f"  {name:10}{about}" for name, (_, about) in COMMANDS.items())
     parser = argparse.ArgumentParser(
         prog="patchnet",
@@ -74,6 +68,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail("Out of memory; lower --data.batch_size, or use fewer patches, codewords or a smaller recipe.")
     finally:
         log.removeHandler(handler)
+
+
+def _implied_command(flags: list[str]) -> str:
+    """As in `train.py --config fast`."""
+    from patchnet.cli.parsing import configs_in, has_teacher
+
+    named = any(Path(name).name.startswith("pretrain") for name in configs_in([*flags, "-"]))
+    return "pretrain" if named or has_teacher(flags) else "fit"
 
 
 def _fail(message: str, code: int = 2) -> int:

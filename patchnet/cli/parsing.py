@@ -75,6 +75,10 @@ def configs_in(argv: list[str]) -> list[str]:
     return [value for flag, value in _pairs(argv)[0] if not flag.startswith(MAPPINGS)]
 
 
+def has_teacher(argv: list[str]) -> bool:
+    return any(word.partition("=")[0] == "--teacher" for word in argv)
+
+
 def _pairs(argv: list[str]) -> tuple[list[tuple[str, str]], list[str]]:
     """The flags that choose or change a recipe, with their values, and the other words."""
     pairs, rest, words = [], [], iter(argv)
@@ -92,8 +96,7 @@ def _pairs(argv: list[str]) -> tuple[list[tuple[str, str]], list[str]]:
 def _recipe(command: str, argv: list[str]) -> tuple[str, dict[str, Any], list[str]]:
     """The recipe's name, the recipe with the flags that reach into it laid over it, and the other words."""
     (pairs, rest), own = _pairs(argv), recipes.names(command)
-    taught = "-taught" * any(word.partition("=")[0] == "--teacher" for word in rest)
-    chosen = configs_in(argv) or ["default" if command == "fit" else command + taught]
+    chosen = configs_in(argv) or ["default" if command == "fit" else command + "-taught" * has_teacher(rest)]
     if foreign := [name for name in chosen if name in recipes.names() and name not in own]:
         raise PatchNetError(f"{foreign[0]} is not a recipe of {command}, which has {', '.join(own)}.")
     recipe = recipes.of_fit(*chosen) if command == "fit" else reduce(recipes.merged, map(recipes.load, chosen))

@@ -1,5 +1,6 @@
 """Named networks and branches on one grid: images to codes, with every pass of a network run once."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeVar
 
@@ -71,8 +72,11 @@ class Encoder(nn.Module):
 
     def changes(self) -> list[str]:
         """A sentence for each way in which branches depart from their settings."""
-        found = [(branch.change, name) for name, branch in self.branches.items() if branch.change]
-        return [f"In {some([n for c, n in found if c == change])}, {change}." for change in dict(found)]
+        found = defaultdict(list)
+        for name, branch in self.branches.items():
+            found[branch.change].append(name)
+        places = {change: f"{len(names)} branches" if names[2:] else some(names) for change, names in found.items()}
+        return [f"In {place}, {change}." for change, place in places.items() if change]
 
     def with_branches(self, branches: Mapping[str, Branch | BranchEncoder]) -> "Encoder":
         """Another encoder on the same networks."""

@@ -211,3 +211,9 @@ def test_running_out_of_memory_is_one_line_on_any_rank(command, scenes, monkeypa
     monkeypatch.setattr("patchnet.pipeline.runs.fit", lambda *_, **__: torch.empty(1 << 60, dtype=torch.uint8))
     code, _, err = command("fit", "--config", "tiny.yaml", "--data.root", scenes)
     assert code == 2 and err.count("\n") == 1 and "Out of memory" in err and ("(rank 3)" in err) == (rank == "3")
+
+
+def test_flags_alone_imply_their_command(command, capsys):
+    assert "branches" in printed(command, capsys, "--config", "fast")["model"]
+    assert printed(command, capsys, "--config", "pretrain")["model"]["patches"]["count"] == 4
+    assert printed(command, capsys, "--teacher", "run")["model"]["patches"]["count"] == 1
