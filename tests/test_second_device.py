@@ -40,8 +40,9 @@ def test_every_stage(scenes, run, tmp_path, monkeypatch, on_device, taught):
         monkeypatch.setattr(solvers, "EXACT_WIDE_ROWS", 5)
 
     def batches(self, rows, title, **options):
+        counts = marks[title, len(marks)] = []
         for batch in real(self, rows, title, **options):
-            marks.setdefault((title, id(self), len(rows)), []).append(Counter(device.counts))
+            counts.append(Counter(device.counts))
             yield batch
 
     class Steps(Callback):

@@ -85,7 +85,7 @@ class RunLogger(WandbLogger):
                 name=settings.name,
                 group=settings.group,
                 tags=settings.tags.split(",") if isinstance(settings.tags, str) else settings.tags,
-                dir=os.environ.get("WANDB_DIR", folder),
+                dir=os.environ.get("WANDB_DIR", folder.resolve()),
                 id=run_id,
                 resume="allow" if mode == "online" else None,
                 mode=mode,
