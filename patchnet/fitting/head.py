@@ -20,6 +20,7 @@ from patchnet.settings import Head
 
 SEARCH_ROWS = 2000  # images that the branch weights and the strength are chosen on
 PRIOR_SCALE = 0.025  # a logit of the prior, in the units of the targets, at a weight of 1
+SURE_RIVAL, UNLIKELY_LABEL = 0.85, 0.03  # held-out probabilities at which a label is left out of the fit
 FEW_ROWS = 400  # tuning on a validation split this small would flatter its scores
 
 
@@ -114,13 +115,25 @@ def fit_head(codes: Sequence[Tensor], examples: Examples, settings: Head, device
     scores = (link(problem.outputs(solution.held_out, free, mean), knee) / temperature).cpu()
     if unbiased is not None:
         scores = torch.where(unbiased.isnan(), scores, unbiased)
-    parts = zip(solution.weight.split(design.widths), bases)
+    weight, bias = solution.weight, solution.bias
+    if solution.without is not None and (doubted := ranks.from_first(_doubted(scores, examples, problem.fair))).any():
+        weight, bias = solution.without(doubted)
+    parts = zip(weight.split(design.widths), bases)
     weight = torch.cat([part if basis is None else product(basis, part) for part, basis in parts])
-    bias, prior_weight = (
-        solution.bias + size_offsets(problem.counts, free[0]),
-        PRIOR_SCALE * float(mean + _weight(free[1])),
-    )
+    bias, prior_weight = bias + size_offsets(problem.counts, free[0]), PRIOR_SCALE * float(mean + _weight(free[1]))
     return FittedHead(weight, bias, torch.tensor(gains), prior_weight, knee, temperature, scores, problem.fair)
+
+
+def _doubted(scores: Tensor, examples: Examples, fair: Tensor) -> Tensor:
+    """The rows whose held-out scores clearly say another class. A wide code would let the head memorise their labels.
+
+    Where that is much of a class, the class is hard or rare rather than mislabelled, and it keeps all its images.
+    """
+    labels, probabilities = examples.labels, scores.softmax(1)
+    own = probabilities.gather(1, labels[:, None])[:, 0]
+    found = examples.fitted & examples.tuned & fair & (probabilities.amax(1) > SURE_RIVAL) & (own < UNLIKELY_LABEL)
+    doubts, sizes = (labels[mask].bincount(minlength=examples.classes) for mask in (found, examples.fitted))
+    return found & (3 * doubts <= sizes)[labels]
 
 
 def _choose_gains(design: Design, examples: Examples, settings: Head) -> tuple[list[float], float, Tensor]:

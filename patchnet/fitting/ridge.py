@@ -16,6 +16,13 @@ class Dual(NamedTuple):
     coefficients: Tensor  # (n, T)
     intercept: Tensor  # (T)
     held_out: Tensor  # (n, T): each row's outputs under the fit without its fold
+    inverse: Tensor  # (n, n) and
+    shares: Tensor  # (n), whose products with the targets are the coefficients and the intercept
+
+    def without(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """The coefficients and the intercept of the fit that leaves these rows out."""
+        residuals = torch.linalg.solve(self.inverse[rows[:, None], rows], self.coefficients[rows])
+        return self.coefficients - self.inverse[:, rows] @ residuals, self.intercept - self.shares[rows] @ residuals
 
 
 def add_gram(gram: Tensor, rows: Tensor, block: int = 512) -> None:
@@ -33,11 +40,11 @@ def solve_dual(gram: Tensor, targets: Tensor, weights: Tensor, folds: Tensor) ->
     targets = targets.double()
     coefficients, members = inverse @ targets, [(folds == fold).nonzero()[:, 0] for fold in folds.unique()]
     if len(members) == 1:  # nothing is left to fit to
-        return Dual(coefficients, shares @ targets, torch.zeros_like(targets))
+        return Dual(coefficients, shares @ targets, torch.zeros_like(targets), inverse, shares)
     # Leaving a fold out is the same as moving its targets by these residuals.
     blocks = [inverse[rows[:, None], rows] for rows in members]
     residuals = torch.cat([torch.linalg.solve(block, coefficients[rows]) for block, rows in zip(blocks, members)])
-    return Dual(coefficients, shares @ targets, targets - residuals[torch.cat(members).argsort()])
+    return Dual(coefficients, shares @ targets, targets - residuals[torch.cat(members).argsort()], inverse, shares)
 
 
 class _Inverse(torch.autograd.Function):

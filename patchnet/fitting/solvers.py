@@ -1,6 +1,7 @@
 """A linear classifier on a Design, by the solver that suits its size, with every row's cross-validated outputs."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -18,18 +19,28 @@ ITERATED_FOLDS = 4  # an iterative solver pays for each fold, so it joins them i
 TOLERANCE = 1e-2
 
 
+Linear = tuple[Tensor, Tensor]  # the weight (W, T), for the codes as they are, and the bias (T)
+
+
 class Solution(NamedTuple):
-    weight: Tensor  # (W, T), for the codes as they are
-    bias: Tensor  # (T)
+    weight: Tensor
+    bias: Tensor
     held_out: Tensor  # (n, T): by a fit without the row's fold; for a row of weight 0, by a fit to all others
+    without: Callable[[Tensor], Linear] | None = None  # ridge's fit that leaves out a mask (n) of rows, at little cost
 
 
 def ridge(design: Design, targets: Tensor, weights: Tensor, folds: Tensor) -> Solution:
-    if design.count <= max(EXACT_ROWS, min(EXACT_WIDE_ROWS, len(design.mean))):
-        dual = solve_dual(design.gram(torch.arange(design.count)), targets, weights, folds)
-        solution = design.transposed_times(design.own(dual.coefficients.float()))
-        return _solution(design, solution, dual.intercept.float(), dual.held_out.float())
-    return _streamed(design, targets, weights, folds, 1.0, hinge=False)
+    if design.count > max(EXACT_ROWS, min(EXACT_WIDE_ROWS, len(design.mean))):
+        return _streamed(design, targets, weights, folds, 1.0, hinge=False)
+    dual = solve_dual(design.gram(torch.arange(design.count)), targets, weights, folds)
+
+    def primal(coefficients: Tensor, intercept: Tensor) -> Linear:
+        return _unscaled(design, design.transposed_times(design.own(coefficients.float())), intercept.float())
+
+    def without(mask: Tensor) -> Linear:
+        return primal(*dual.without(mask.nonzero()[:, 0].to(design.device)))
+
+    return Solution(*primal(dual.coefficients, dual.intercept), dual.held_out.float(), without)
 
 
 def svm(design: Design, targets: Tensor, weights: Tensor, folds: Tensor, cost: float) -> Solution:
@@ -46,7 +57,8 @@ def svm(design: Design, targets: Tensor, weights: Tensor, folds: Tensor, cost: f
     rows = Rows(lambda right: product(features, right), lambda left: product(features.T, left), len(factor))
     solution, held_out = _by_folds(LinearSolver(rows, signs, weights, hinge=True), weights, folds, TOLERANCE / 10)
     dual = (torch.linalg.solve_triangular(factor.T, solution.double(), upper=True) / constant).float()
-    return _solution(design, design.transposed_times(design.own(dual)), constant**2 * dual.sum(0), held_out / constant)
+    found = _unscaled(design, design.transposed_times(design.own(dual)), constant**2 * dual.sum(0))
+    return Solution(*found, held_out / constant)
 
 
 def _streamed(
@@ -61,7 +73,13 @@ def _streamed(
     )
     solver = LinearSolver(rows, constant * design.own(targets), design.own(weights), hinge)
     solution, held_out = _by_folds(solver, design.own(weights), design.own(folds), TOLERANCE / (10 if hinge else 1))
-    return _solution(design, solution[:-1] / constant, solution[-1], ranks.in_order(design.rows, held_out) / constant)
+
+    def without(mask: Tensor) -> Linear:
+        found, _ = solver.solve(design.own(weights) * ~design.own(mask), TOLERANCE, solution)
+        return _unscaled(design, found[:-1] / constant, found[-1])
+
+    found = _unscaled(design, solution[:-1] / constant, solution[-1])
+    return Solution(*found, ranks.in_order(design.rows, held_out) / constant, None if hinge else without)
 
 
 def _by_folds(solver: LinearSolver, weights: Tensor, folds: Tensor, tolerance: float) -> tuple[Tensor, Tensor]:
@@ -75,6 +93,6 @@ def _by_folds(solver: LinearSolver, weights: Tensor, folds: Tensor, tolerance: f
     return solution, torch.where(weights[:, None] > 0, held_out, scores)
 
 
-def _solution(design: Design, solution: Tensor, intercept: Tensor, held_out: Tensor) -> Solution:
+def _unscaled(design: Design, solution: Tensor, intercept: Tensor) -> Linear:
     weight = design.scale * solution
-    return Solution(weight, intercept - product(design.mean[None], weight)[0], held_out)
+    return weight, intercept - product(design.mean[None], weight)[0]

@@ -54,6 +54,16 @@ def test_ridge_agrees_with_scikit_learn_under_both_solvers(monkeypatch, exact):
     expected = torch.from_numpy(Ridge(1).fit(x.double(), one_hot(LABELS), weights).predict(x.double()))
     assert error(x @ found.weight + found.bias, expected) < 0.01 and error(found.held_out[:9], expected[:9]) < 0.01
     assert error(found.held_out[9:], expected[9:]) > 0.2
+    weight, bias = found.without(left_out := torch.arange(150) % 5 == 0)
+    expected = Ridge(1).fit(x.double(), one_hot(LABELS), weights * ~left_out).predict(x.double())
+    assert error(x @ weight + bias, torch.from_numpy(expected)) < 0.01
+
+
+def test_a_clearly_wrong_label_is_not_memorised():
+    codes, labels = signal(400, strength=8), LABELS.clone()
+    labels[[0, 8]] = 2
+    outputs = scored(fitted(codes, labels=labels), codes, LABELS).scores.softmax(1)
+    assert outputs[0, 0] > 0.9 and outputs[8, 1] > 0.9
 
 
 @pytest.mark.parametrize("width", [20, 500])

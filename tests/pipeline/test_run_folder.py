@@ -25,7 +25,7 @@ def test_a_run_removes_only_what_it_made(command, scenes, tmp_path, fails):
     for name, content in {"config.yaml": text, **dict.fromkeys(THEIRS, "mine")}.items():
         (tmp_path / "exp" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "exp" / name).write_text(content)
-    flags = ["--model.branches.late.encoding", "fisher", "--model.branches.late.codewords", "5000"] * fails
+    flags = ["--model.branches.late.encoding", "vlad", "--model.branches.late.codewords", "5000"] * fails
     assert command("fit", "--config", "exp/config.yaml", "--out", "exp", "--resume", *flags)[0] == 2 * fails
     assert [(tmp_path / "exp" / name).read_text() for name in ("config.yaml", *THEIRS)] == [text, "mine", "mine"]
     assert ({path.name for path in (tmp_path / "exp").iterdir()} == {"config.yaml", "wandb", "progress"}) == fails
