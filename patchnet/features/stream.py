@@ -19,6 +19,7 @@ from patchnet.data.source import ImageSource, digests_of
 from patchnet.features.runtime import Aside, Runtime
 from patchnet.nn.encoder import IMAGES, Encoder, FeatureName, Features
 from patchnet.nn.patchnet import Descriptors
+from patchnet.ops.precision import exact
 from patchnet.progress import progress
 from patchnet.settings import Cache
 
@@ -155,7 +156,8 @@ class FeatureStream:
         # A device must not wait for a slow disk; what is skipped is computed again if it is ever needed.
         if self.read.cache.writable and not (self.aside.is_behind and self.runtime.device.type != "cpu"):
             self.aside.submit(partial(self._write, batch.rows[-len(batch.images) :]), fresh)
-        return [Halves(*map(torch.cat, zip(*pair))) for pair in zip(batch.cached, fresh)] or fresh
+        with exact(self.runtime.device):  # autocast to bfloat16 refuses to join float16
+            return [Halves(*map(torch.cat, zip(*pair))) for pair in zip(batch.cached, fresh)] or fresh
 
     def _features(self, halves: list[Halves]) -> Features:
         return {name: half.floats() for name, half in zip(self.names, halves)}

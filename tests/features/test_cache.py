@@ -27,11 +27,12 @@ def fit(tmp_path, monkeypatch):
     monkeypatch.setattr(TimmBackbone, "run", watched)
     monkeypatch.setattr("patchnet.report.pictures.Photographs.galleries", lambda *_: [])
 
-    def call(data=None, change=lambda model: None, max_gb=1.0, epochs=0, **settings):
+    def call(data=None, change=lambda model: None, max_gb=1.0, epochs=0, precision=32, **settings):
         model = classifier(**{"cache": {"dir": tmp_path / "cache", "max_gb": max_gb}, "networks": ONE_PASS, **settings})
         change(model)
         passed.clear()
-        return quick_fit(model, data or OwnData(), tmp_path / f"run-{next(runs)}", epochs), sum(passed)
+        out = tmp_path / f"run-{next(runs)}"
+        return quick_fit(model, data or OwnData(), out, epochs, trainer={"precision": precision}), sum(passed)
 
     return call
 
@@ -54,13 +55,14 @@ def test_the_cache_changes_no_result_and_without_it_an_image_travels_once(fit, t
         torch.testing.assert_close(weights(run.model), weights(without.model), atol=1e-4, rtol=1e-3)
 
 
-def test_wrong_bytes_are_not_trusted(fit, tmp_path):
-    before, _ = fit()
+@pytest.mark.parametrize("precision", [32, "bf16-mixed"])
+def test_wrong_bytes_are_not_trusted(fit, tmp_path, precision):
+    before, _ = fit(precision=precision)
     first, second, third = sorted(next(tmp_path.glob("cache/features/*")).iterdir())[:3]
     first.write_bytes(first.read_bytes()[:-40] + bytes(range(40)))
     second.write_bytes(third.read_bytes())
     third.write_bytes(b"half")
-    after, passed = fit()
+    after, passed = fit(precision=precision)
     assert passed == 3 and after.metrics["loss"] == pytest.approx(before.metrics["loss"], rel=1e-3)
 
 
