@@ -6,3 +6,4 @@ model:
   branches:
     whole-second: {encoding: average, region: whole, root: false, network: second}
     presence-second: {encoding: presence, network: second, layer: 0.8, codewords: 64, width: 128, whiten: 0.25}
+    presence-second-last: {encoding: presence, network: second, codewords: 64, width: 128, whiten: 0.25}
