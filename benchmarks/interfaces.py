@@ -50,15 +50,17 @@ def main(root, recipe="default"):
 
         for words in (["--help"], ["fit", "--help"]):  # their peak would be this process's, which a child inherits
             row(" ".join(words), "", run(*words)[0], "")
-        command("fit, the demo", 180, "fit", "--config", recipe, "--out", out / "demo")
+        command("fit, the demo", 90, "fit", "--config", recipe, "--out", out / "demo")
         command("fit", used("run"), "fit", "--config", recipe, "--out", out / "run", *few)
         command("fit again, from the cache", used("again"), "fit", "--config", recipe, "--out", out / "again", *few)
         row("of which the report", "", metrics(out / "again")["seconds"]["report"], "")
         command("pretrain", used("net"), "pretrain", "--out", out / "net", *few)
         command("test", metrics(out / "run")["images"], "test", out / "run", *few)
+        for count, paths in ((1, images[:1]), (len(images), [Path(root) / "test"])):
+            command("predict", count, "predict", out / "run", *paths)
+            command("embed", count, "embed", out / "run", *paths, "--out", out / "codes.npz")
+        command("predict in bfloat16", len(images), "predict", out / "run", *paths, "--precision", "bf16-mixed")
         for count in (1, 100):
-            command("predict", count, "predict", out / "run", *images[:count])
-            command("embed", count, "embed", out / "run", *images[:count], "--out", out / "codes.npz")
             command("explain", count, "explain", out / "run", *images[:count], "--out", out / "why")
         command("export", "", "export", out / "run", "--out", out / "model.onnx")
         model = SceneClassifier.load_from_checkpoint(out / "run")
