@@ -41,7 +41,7 @@ def _range(values: np.ndarray) -> tuple[float, float]:
     inner = known[(known > known.min()) & (known < known.max())] if known.size else known
     if inner.size > known.size // 4:  # the two extremes may be marks for "no data", or a hot pixel
         known = inner
-    low, high = np.quantile(known, (0.001, 0.999) if floats else (0, 1)) if known.size else (0, 0)
+    low, high = np.quantile(known, (0.001, 0.999) if floats else (0.0, 1.0)).tolist() if known.size else (0, 0)
     signed = low < -0.1 * abs(high)  # a few values just below zero are noise
     reach = max(-low - (not floats), high) if signed else high
     if floats and reach <= OVERSHOOT:
