@@ -5,6 +5,7 @@ import shlex
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import ExifTags, Image
 
@@ -52,6 +53,9 @@ def test_examples_run(page, command, tiny_backbones, run, scenes, tmp_path, monk
         (expected,) = SceneClassifier.load_from_checkpoint("second").predict(ON_ITS_SIDE, top_k=3)
         found = dict(zip(names["classes"], names["probabilities"](ON_ITS_SIDE)))
         assert found == pytest.approx(dict(expected.top), rel=1e-2, abs=1e-6)
+        images = np.random.default_rng(0).random((3, 3, names["side"], names["side"]), np.float32)
+        (together,), (alone,) = (names["session"].run(None, {"images": batch}) for batch in (images, images[2:]))
+        assert together[2:] == pytest.approx(alone, abs=1e-4)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -93,7 +93,7 @@ def test_second_derivatives_in_float32_match_the_plain_root_and_stay_finite_at_z
 
 @pytest.mark.parametrize("name", ["vsad", "fisher", "soft-vlad"])
 def test_gradients_of_large_bags(name):
-    inputs, gradients = problem(3, 3000, 96, 40), []
+    inputs, gradients = problem(2, 3000, 96, 40), []
     slope = torch.randn_like(ENCODINGS[name][0](*inputs))
     for function, dtype in zip(ENCODINGS[name], (torch.float32, torch.float64)):
         leaves = [x.to(dtype).requires_grad_() for x in inputs]

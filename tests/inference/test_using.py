@@ -91,10 +91,10 @@ def test_the_evidence_falls_on_the_objects(demo):
     assert np.median(ratios) > 2
 
 
-@pytest.mark.parametrize("recipe", ["default", "vsad-resnet18", "vsad-paper"])
-def test_onnxruntime_agrees_at_any_batch_size(tiny_backbones, recipe, tmp_path):
-    branches = OTHERS if recipe == "vsad-resnet18" else {}
-    model = SceneClassifier.from_recipe(recipe, grid={"positions": 2, "sizes": [64, 128]}, branches=branches)
+def test_onnxruntime_agrees_at_any_batch_size(tiny_backbones, tmp_path):
+    """With true crops and with shared maps. The docs' walk-through exports `default`."""
+    grid, networks = {"positions": 2, "sizes": [64, 128]}, {"object": {"crops": False}}
+    model = SceneClassifier.from_recipe("vsad-paper", grid=grid, networks=networks, branches=OTHERS)
     fit(model, OwnData(), tmp_path / "run", trainer=ONE_DEVICE, wandb=False).model.cpu().export(tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert json.loads(session.get_modelmeta().custom_metadata_map["classes"]) == ["0", "1", "2"]

@@ -3,6 +3,7 @@ import os
 import re
 import subprocess
 import sys
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
@@ -15,37 +16,31 @@ from patchnet.pipeline.trainers import Trainers
 from tests.tiny import MODEL, PATCHES
 
 
-def fit(folder, scenes, devices, **settings):
-    """27 training images and 3 test images: neither divides by two."""
+def fit(folder, scenes, command=None, **settings):
+    """On two ranks or, by `command`, in this process. 27 training images and 3 test images: neither divides by two."""
     folder.mkdir()
     data = {"root": str(scenes), "test_per_class": 1, "batch_size": 4, **settings.pop("data", {})}
     (folder / "tiny.yaml").write_text(yaml.safe_dump({"model": MODEL, "data": data, **settings}))
-    flags = [
-        "--trainer.accelerator",
-        "cpu",
-        "--trainer.precision",
-        "32",
-        "--trainer.devices",
-        str(devices),
-        "--model.cache.dir",
-        "cache",
-    ]
-    done = subprocess.run(
-        [sys.executable, "-m", "patchnet", "fit", "--config", "tiny.yaml", *flags],
-        cwd=folder,
-        capture_output=True,
-        text=True,
-        timeout=240,
-    )
-    assert done.returncode == 0, done.stderr
+    words = ["fit", "--config", "tiny.yaml", "--model.cache.dir", "cache", "--trainer.accelerator", "cpu"]
+    words += ["--trainer.precision", "32", "--trainer.devices", "1" if command else "2"]
+    with chdir(folder):
+        if command:
+            code, out, err = command(*words)
+        else:
+            done = subprocess.run(
+                [sys.executable, "-m", "patchnet", *words], capture_output=True, text=True, timeout=240
+            )
+            code, out, err = done.returncode, done.stdout, done.stderr
+    assert code == 0, err
     (run,) = folder.glob("runs/*")
-    assert done.stdout.count("Next:") == 1 and len(list(run.glob("wandb/offline-*"))) == 1
+    assert out.count("Next:") == 1 and len(list(run.glob("wandb/offline-*"))) == 1
     return json.loads((run / "metrics.json").read_text()), torch.load(run / "model.ckpt")["state_dict"]
 
 
-def test_two_ranks_give_the_codebook_and_metrics_of_one(scenes, tmp_path):
+def test_two_ranks_give_the_codebook_and_metrics_of_one(scenes, tmp_path, command):
     name = "fv/codewords=2/width=3"
-    (one, alone), (two, shared) = (fit(tmp_path / str(n), scenes, n, baselines={"names": [name]}) for n in (1, 2))
+    one, alone = fit(tmp_path / "one", scenes, command, baselines={"names": [name]})
+    two, shared = fit(tmp_path / "two", scenes, baselines={"names": [name]})
     torch.testing.assert_close(shared, alone, atol=2e-3, rtol=2e-2)
     assert (two["images"], two["val"]["images"]) == (3, 27)
     for pick in (lambda m: m, lambda m: m["val"], lambda m: m["baselines"][name]):
@@ -60,7 +55,7 @@ def test_all_stages_on_two_ranks(scenes, run, tmp_path, taught):
     if taught:
         stages["weak"]["teacher"] = str(run.folder)
         stages["data"] = {"unlabelled": str(write_scenes(tmp_path / "more", 12, classes=3))}
-    metrics, _ = fit(tmp_path / "two", scenes, 2, **stages)
+    metrics, _ = fit(tmp_path / "two", scenes, **stages)
     assert [stage["images"] for stage in metrics["stages"].values()] == [3, 3, 3]
     assert set(metrics["baselines"]) == {"probe", "global-fc7", "finetune", *["teacher"] * taught}
     assert metrics.get("unlabelled", {}).get("used") == (6 if taught else None)  # 3 new, and 3 in no split
