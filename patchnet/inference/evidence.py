@@ -15,6 +15,8 @@ from patchnet.nn.vsad import VSAD
 BLOCK = 1 << 23  # elements of per-patch codes held at a time
 DAMPING = 0.5  # an entry counts as nearly cancelled below this share of its codeword's mean magnitude
 PRESENT = 0.1  # a codeword's share of a patch, from which the patch can be said to show it
+MAP_SIDE = 28
+PEAK = 1 / 3  # where a peak begins, from a map's mean to its maximum
 
 
 def by_patch(layer: Aggregation, inputs: list[Tensor], terms: Tensor) -> Tensor:
@@ -37,18 +39,33 @@ def by_patch(layer: Aggregation, inputs: list[Tensor], terms: Tensor) -> Tensor:
     return shares + (terms.view(layer.codewords, -1).sum(1) - shares.sum(0)) * (weights / weights.sum(0))
 
 
-def clearest(layer: Aggregation, inputs: list[Tensor], shares: Tensor) -> tuple[Tensor, Tensor]:
-    """For each codeword, how much of a patch it takes at most, and which patch that is.
+def clearest(layer: Aggregation, inputs: list[Tensor], shares: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """For each codeword, how much of a patch it takes at most, and which of the `boxes` shows it best.
 
     A codeword without a name is wherever it gives the most evidence.
     """
     if isinstance(layer, PresenceCode):
         # The logits as the network gives them, and not softened: this asks what a patch shows.
-        found = (inputs[1][0].float().index_select(1, layer.selected) + layer.bias).softmax(1).cpu().max(0)
-        return found.values, found.indices
+        most = (inputs[1][0].float().index_select(1, layer.selected) + layer.bias).softmax(1).amax(0)
+        return most.cpu(), located(layer.assignments(inputs[1])[0].cpu(), boxes)
     if isinstance(layer, VSAD):
-        return torch.ones(layer.codewords), inputs[1][0].index_select(1, layer.selected).cpu().argmax(0)
+        return torch.ones(layer.codewords), located(inputs[1][0].index_select(1, layer.selected).float().cpu(), boxes)
     return torch.ones(layer.codewords), (shares * shares.sum(0).sign()).argmax(0)
+
+
+def located(assignments: Tensor, boxes: Tensor) -> Tensor:
+    """From (N, K), the box that best encloses the peak of each codeword's map, to which all patches contribute.
+
+    The one patch with the highest assignment will not do. A transformer's background tokens take on the look of an
+    object beside them, and such a patch lies on its object only about six times in ten.
+    """
+    ends, edges = boxes[..., None] * (MAP_SIDE / boxes.max()), torch.arange(MAP_SIDE)
+    across, down = (ends[:, 2:].minimum(edges + 1) - ends[:, :2].maximum(edges)).clamp_min(0).unbind(1)
+    covered = (down[:, :, None] * across[:, None]).flatten(1)
+    weights = covered / covered.sum(1, keepdim=True)
+    cover = weights.sum(0)[:, None]  # low in the corners, where its mean keeps one patch from making a peak
+    maps = weights.T @ (assignments - assignments.mean(0)) / (cover + cover.mean())
+    return (covered @ (maps - PEAK * maps.amax(0))).argmax(0)
 
 
 def by_cell(model: SceneModel, branch: BranchEncoder, features: Features, terms: Tensor) -> Tensor:

@@ -98,7 +98,7 @@ def explain_one(
         shares = evidence.by_patch(branch.aggregation, inputs[name], terms).cpu()  # (N, K)
         boxes = _boxes(branch, grid, len(shares))
         heat += _spread(shares.sum(1), boxes, grid.image_size)
-        presence, places = evidence.clearest(branch.aggregation, inputs[name], shares)
+        presence, places = evidence.clearest(branch.aggregation, inputs[name], shares, boxes)
         for key, total, box, share in zip(
             _names(model, name), shares.sum(0).tolist(), boxes[places].tolist(), presence.tolist()
         ):

@@ -5,12 +5,13 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image
+from torchvision.ops import box_iou
 
 from datamodules import DensePatchDataModule
 from datamodules.scenes import CLASSES, draw_scene, write_scenes
-from patchnet import FisherVector, PatchNetError, SceneClassifier, fit
+from patchnet import FisherVector, PatchGrid, PatchNetError, SceneClassifier, fit
 from patchnet.inference import prediction
-from patchnet.inference.evidence import by_patch
+from patchnet.inference.evidence import by_patch, located
 from tests.tiny import ONE_DEVICE, OwnData, classifier
 
 OTHERS = {name: {"encoding": name, "codewords": 3, "width": 4} for name in ("fisher", "vlad", "soft-vlad")}
@@ -89,6 +90,13 @@ def test_the_evidence_falls_on_the_objects(demo):
         ratios.append(float(found.heat[inside].mean() / found.heat[~inside].abs().mean()))
         assert not found.nameable()[0].name[-1].isdigit()
     assert np.median(ratios) > 2
+
+
+def test_a_box_encloses_its_object_and_ignores_one_stray_patch():
+    boxes, thing = PatchGrid(224, (32, 64, 128), 7, False).boxes, torch.tensor([[27, 107, 91, 171]])
+    assignments = 0.8 * box_iou(boxes, thing) ** 0.5
+    assignments[6] = 1  # the top right corner
+    assert boxes[located(assignments, boxes)].tolist() == thing.tolist()
 
 
 def test_onnxruntime_agrees_at_any_batch_size(tiny_backbones, tmp_path):
