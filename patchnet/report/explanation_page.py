@@ -68,8 +68,12 @@ def _entries(explanations: Iterable[Explanation], folder: Path, lines: IO[str]) 
             "For": [codeword for codeword in shown[:FOR] if codeword.contribution > 0],
             "Against": [codeword for codeword in shown[::-1][:AGAINST] if codeword.contribution < 0],
         }
+        corners: dict[tuple[int, ...], dict[int, tuple[int, ...]]] = {}  # boxes that start at one point share a tag
+        for place, codeword in enumerate(sides["For"], 1):
+            corners.setdefault(codeword.box[:2], {})[place] = codeword.box[2:]
         yield {
             "found": found,
+            "corners": corners,
             "heat": heat,
             "names": found.whole.get(CLASS_NAMES),
             "side": side,
