@@ -20,6 +20,7 @@ from benchmarks.timing import header, row
 from datamodules import DensePatchDataModule
 from patchnet import fit
 from patchnet.cli import keep_freed_memory
+from patchnet.features.runtime import fastest_precision
 
 ROOMS = ("bathroom", "bedroom", "dining_room", "kitchen", "living_room")
 
@@ -53,12 +54,14 @@ def junk():
 
 def strangers(folder, root, recipe):
     rows = listed(root)
-    model = fit(
-        recipe, table(folder / "rooms.csv", [r for r in rows if r[1] in ROOMS]), folder / "run", wandb=False
-    ).model
-    sets = [[path for path, label, split in rows if split == "test" and (label in ROOMS) == known] for known in (1, 0)]
-    unsure = [np.mean([one.label == "unsure" for one in model.predict(x, threshold=0.5)]) for x in (*sets, junk())]
-    row(recipe, *(f"{share:.0%}" for share in unsure))
+    unrelated = random.Random(0).sample(sorted({label for _, label, _ in rows}), len(ROOMS))
+    for name, classes in {"rooms": ROOMS, "unrelated": unrelated}.items():
+        data = table(folder / f"{name}.csv", [r for r in rows if r[1] in classes])
+        model, tests = fit(recipe, data, folder / name, wandb=False).model, [r for r in rows if r[2] == "test"]
+        sets = [[path for path, label, _ in tests if (label in classes) == known] for known in (True, False)]
+        with torch.autocast("cpu", torch.bfloat16, enabled=fastest_precision(torch.device("cpu")) != "32-true"):
+            found = [model.predict(x, threshold=0.5) for x in (*sets, junk())]
+        row(f"{recipe}, {name}", *(f"{np.mean([one.label == 'unsure' for one in x]):.0%}" for x in found))
 
 
 def labels(folder, root, recipe):
@@ -84,7 +87,7 @@ def main(kind, root, *recipes):
     keep_freed_memory()
     torch.manual_seed(0)
     if kind == "strangers":
-        header("unsure at 0.5", "rooms", "other classes", "blanks, noise and text")
+        header("unsure at 0.5", "the five classes", "other classes", "blanks, noise and text")
     else:
         header("5% wrong labels, three draws", "among the first 10%", "accuracy before", "after")
     for recipe in recipes or ("default", "fast"):

@@ -23,4 +23,4 @@ def _from_first(header: dict[str, Any]) -> None:
         header["finetune"].pop("refit_head")
         header["head"]["prior"] = "data"
         header.update(image_size=header["grid"]["image_size"], trained_on={}, prompts={}, calibrated=True)
-        header["lacks"] = ["head.class_means", "head.class_offsets"]  # so every picture counts as familiar
+        header["lacks"] = ["head.centre", "head.class_means", "head.class_offsets"]  # so all pictures are familiar

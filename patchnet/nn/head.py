@@ -21,6 +21,7 @@ class LinearHead(nn.Module):
     temperature: Tensor
     knee: Tensor
     gains: Tensor
+    centre: Tensor
     class_means: Tensor
     class_offsets: Tensor
 
@@ -32,6 +33,7 @@ class LinearHead(nn.Module):
         self.register_buffer("temperature", torch.ones(()))
         self.register_buffer("knee", torch.ones(()))
         self.register_buffer("gains", torch.ones(len(widths)))
+        self.register_buffer("centre", torch.zeros(self.widths[self.first]))
         self.register_buffer("class_means", torch.zeros(self.widths[self.first], classes))
         self.register_buffer("class_offsets", torch.full((classes,), SURE))
 
@@ -53,7 +55,8 @@ class LinearHead(nn.Module):
     def familiar(self, codes: Mapping[str, Tensor]) -> Tensor:
         """(B): the probability that a picture is of any of the classes; see `fitting.familiarity`."""
         with exact(self.bias.device):
-            logits = product(codes[self.first].to(self.bias.dtype), self.class_means) + self.class_offsets
+            centred = nn.functional.normalize(codes[self.first].to(self.bias.dtype) - self.centre)
+            logits = product(centred, self.class_means) + self.class_offsets
         return logits.amax(1).sigmoid()
 
     def probabilities(self, codes: Mapping[str, Tensor]) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from patchnet import checkpoint, files
 from patchnet.data.plan import FitData
 from patchnet.errors import PatchNetError
-from patchnet.nn.encoder import WHOLE
+from patchnet.nn.encoder import CLASS_NAMES, WHOLE
 from patchnet.nn.head import LinearHead
 from patchnet.pipeline.session import Session
 from patchnet.pipeline.state import Stage
@@ -161,10 +161,11 @@ class SceneStages:
         for name in ("weight", "bias") if head.bias.requires_grad else ():
             # What the drawn validation images add to the closed form, they add to the trained head.
             getattr(head, name).add_((session.state.closed_head[name] - start[f"model.head.{name}"]).to(head.bias))
-        first = self.model.encoder.branches[head.first]
+        first = (branches := self.model.encoder.branches)[head.first]
         if self.depths.get(first.sources[0][0]) or any(weight.requires_grad for weight in first.parameters()):
-            (closed := self._pass({head.first: first})).encode(None, 0)
-            closed.fit_familiarity(head, plan.after_training().closed_form(hold_out=True))
+            (closed := self._pass({k: branches[k] for k in branches if k in (head.first, CLASS_NAMES)})).encode(None, 0)
+            roles, texts = plan.after_training().closed_form(hold_out=True), self.classifier.name_vectors(plan.classes)
+            closed.fit_familiarity(head, roles, texts)
         return self._pass().scores(plan.scored, head)[0] if len(plan.scored) else None
 
     def _pass(self, branches: Mapping[str, Any] | None = None) -> ClosedForm:

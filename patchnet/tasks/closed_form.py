@@ -80,16 +80,19 @@ class ClosedForm:
         if texts is not None:  # that branch comes last
             head.by_branch()[CLASS_NAMES].add_(found.prior_weight * texts.T)
         head.load_state_dict({key: getattr(found, key) for key in ("bias", "knee", "temperature")}, strict=False)
-        held_out = Scored(found.scores, examples.labels, self.fit_familiarity(head, roles))
+        held_out = Scored(found.scores, examples.labels, self.fit_familiarity(head, roles, texts))
         ranks.agree(head)
         val = held_out.subset(validated & found.fair)
         return Fitted(head.to(device), held_out, val if len(val.labels) else None)
 
-    def fit_familiarity(self, head: LinearHead, roles: Roles) -> Tensor | None:
+    def fit_familiarity(self, head: LinearHead, roles: Roles, texts: Tensor | None) -> Tensor | None:
         """Set that part of the head, and give each row's held-out probability of being familiar."""
-        found = fit_familiarity(self.codes[head.first], self._examples(roles))
+        branches = self.encoder.branches
+        if texts is not None and branches[head.first].settings != branches[CLASS_NAMES].settings:
+            texts = None
+        found = fit_familiarity(self.codes[head.first], self._examples(roles), texts)
         if found is not None:
-            head.load_state_dict({"class_means": found.directions, "class_offsets": found.offsets}, strict=False)
+            head.load_state_dict(dict(zip(("centre", "class_means", "class_offsets"), found)), strict=False)
         return found and found.held_out
 
     @torch.no_grad()
