@@ -7,14 +7,16 @@ interpreter, and its times mean nothing. It exits with 1 if a check fails.
 """
 
 import copy
+import itertools
 import os
-import statistics
 import sys
 import tempfile
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 
@@ -30,11 +32,13 @@ from datamodules.scenes import CLASSES, draw_scene  # noqa: E402
 from patchnet import SceneClassifier, fit, recipes  # noqa: E402
 from patchnet.fitting.em import expect  # noqa: E402
 from patchnet.functional import gaussian_scores  # noqa: E402
+from patchnet.ops import plain  # noqa: E402
 
 DEVICE = "cuda" if CUDA else "cpu"
 SHAPES = [(32, 1800, 256, 100), (6, 4096, 1024, 256), (256, 147, 64, 128)] if CUDA else [(2, 20, 5, 6)]
 EM_SHAPE = (1_000_000, 1024, 128) if CUDA else (100, 5, 6)
-COMPILE_SECONDS = 150  # after this much, the compiled peer is left out, to stay under eight minutes
+COMPILED = ("VSAD", "FisherVector")
+PHOTOGRAPHS = 16_000 if CUDA else 3 * len(CLASSES)
 failures = []
 
 
@@ -71,50 +75,56 @@ def parity():
 
 
 def measured(function):
-    """Milliseconds, and the GB that it adds at its peak."""
+    """Milliseconds a call, among ten in a row, and the GB that it adds at its peak."""
     if not CUDA:
         return 1e3 * median(function, 1), 0.0
     function()
     torch.cuda.reset_peak_memory_stats()
-    before, seconds = torch.cuda.memory_allocated(), median(function, 15, DEVICE)
-    return 1e3 * seconds, (torch.cuda.max_memory_allocated() - before) / 1e9
+    before, seconds = torch.cuda.memory_allocated(), median(lambda: all(function() for _ in range(10)), 7, DEVICE)
+    return 100 * seconds, (torch.cuda.max_memory_allocated() - before) / 1e9
 
 
 def shown(found):
     return "" if found is None else f"{found[0]:.3g} ({found[1]:.2f} GB)"
 
 
+def layer_step(name, shape, backend, compiled):
+    """Forward and backward. Compiled matrix products are bare ones, as a user's own PyTorch code would have."""
+    inputs = [x.requires_grad_() for x in layer_inputs(name, *shape, DEVICE)]
+    layer = LAYERS[name](shape[3], shape[2], backend=backend).to(DEVICE)
+    slope, leaves = torch.randn(shape[0], layer.code_width, device=DEVICE), [*inputs, *layer.parameters()]
+    if compiled:
+        torch.compiler.reset()
+        layer = torch.compile(layer, fullgraph=True, backend="inductor" if CUDA else "aot_eager")
+
+    def step():
+        with patch.object(plain, "product", torch.matmul) if compiled else nullcontext():
+            return torch.autograd.grad(layer(*inputs), leaves, slope)
+
+    return step
+
+
 def layers():
-    """Gives each case's milliseconds under matmul, compiled matmul (or None) and Triton."""
-    header("forward and backward, ms", "B, N, K, D", "matmul", "matmul, compiled", "triton")
-    spent, cases = 0.0, []
-    for shape in SHAPES:
-        for name, make in LAYERS.items():
-            inputs = [x.requires_grad_() for x in layer_inputs(name, *shape, DEVICE)]
-            plain, fused = (make(shape[3], shape[2], backend=backend).to(DEVICE) for backend in ("matmul", "triton"))
-
-            def step(layer, inputs=inputs):
-                return measured(lambda: layer(*inputs)[:, ::7].sum().backward())
-
-            compiled, start = None, time.perf_counter()
-            if spent < COMPILE_SECONDS and name in ("VSAD", "FisherVector"):
-                torch.compiler.reset()
-                compiled = step(torch.compile(plain, fullgraph=True, backend="inductor" if CUDA else "aot_eager"))
-                spent += time.perf_counter() - start
-            cases.append([step(plain), compiled, step(fused)])
-            row(name, shape, *map(shown, cases[-1]))
-    return [[found and found[0] for found in case] for case in cases]
+    """Gives each case's milliseconds by back end and by whether it is compiled."""
+    header("forward and backward, ms", "B, N, K, D", "matmul", "triton", "auto", "matmul, compiled", "auto, compiled")
+    cases, ways = [], [("matmul", False), ("triton", False), ("auto", False), ("matmul", True), ("auto", True)]
+    for shape, name in itertools.product(SHAPES, LAYERS):
+        found = {way: measured(layer_step(name, shape, *way)) for way in ways[: 5 if name in COMPILED else 3]}
+        row(name, shape, *(shown(found.get(way)) for way in ways))
+        cases.append({way: milliseconds for way, (milliseconds, _) in found.items()})
+    return cases
 
 
 def verdict(cases):
-    leads = [plain / fused for plain, _, fused in cases]
-    is_right = not any("triton" in failure for failure in failures)
-    best = "triton" if is_right and statistics.geometric_mean(leads) > 1.1 and min(leads) > 0.8 else "matmul"
-    over_compiled = [case[1] / case[2 if best == "triton" else 0] for case in cases if case[1]]
-    print(f"\nThe kernels are {min(leads):.2g} to {max(leads):.2g} times as fast as matrix products.")
-    print(
-        f"Verdict: `auto` should be {best}, at {statistics.geometric_mean(over_compiled):.2g} times compiled PyTorch."
-    )
+    def lead(ours, theirs):
+        leads = [case[theirs] / case[ours] for case in cases if theirs in case]
+        return f"{min(leads):.2g} to {max(leads):.2g} times as fast as"
+
+    behind = sum(case["auto", False] > 1.2 * min(case["matmul", False], case["triton", False]) for case in cases)
+    print(f"\nThe kernels are {lead(('triton', False), ('matmul', False))} matrix products.")
+    print(f"`auto` is {lead(('auto', False), ('matmul', True))} compiled PyTorch.")
+    print(f"Compiled itself, it is {lead(('auto', True), ('matmul', True))} that.")
+    print(f"Verdict: `auto` is within 20% of the faster back end in {len(cases) - behind} of {len(cases)} cases.")
 
 
 def e_step():
@@ -148,12 +158,16 @@ def models(folder):
         row(recipe, seconds, error, *rates)
 
 
+def photograph(folder, number):
+    label = list(CLASSES)[number % len(CLASSES)]
+    (folder / label).mkdir(parents=True, exist_ok=True)
+    draw_scene(label, number).image.resize((500, 375)).save(folder / f"{label}/{number}.jpg")
+
+
 def whole_fit(folder):
     """From JPEG files to the report, with the share of that time in which a kernel or a copy runs."""
-    for label in CLASSES:
-        (folder / "photos" / label).mkdir(parents=True)
-        for number in range(2000 if CUDA else 3):
-            draw_scene(label, number).image.resize((500, 375)).save(folder / f"photos/{label}/{number}.jpg")
+    with ProcessPoolExecutor() as pool:
+        list(pool.map(photograph, itertools.repeat(folder / "photos"), range(PHOTOGRAPHS), chunksize=100))
     header("a fit from JPEG files, random weights", "images", "seconds", "device busy")
     for recipe in ("fast", "default"):
         model, data = untrained(recipe, {"max_gb": 0}), DensePatchDataModule(folder / "photos")
@@ -166,7 +180,7 @@ def whole_fit(folder):
             fit(model, data, folder / f"whole-{recipe}", trainer={"accelerator": DEVICE, "devices": 1}, wandb=False)
             seconds = time.perf_counter() - start
         busy = sum(event.self_device_time_total for event in trace.key_averages()) / 1e6 if CUDA else 0
-        row(recipe, len(list(folder.glob("photos/*/*"))), seconds, f"{busy / seconds:.0%}")
+        row(recipe, PHOTOGRAPHS, seconds, f"{busy / seconds:.0%}")
 
 
 def untrained(recipe, cache):

@@ -4,7 +4,7 @@ Both operations subtract `centre` from the descriptors before anything is square
 input) whatever autocast and TF32 allow, and ignore masked patches even if they hold NaN.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -40,11 +40,8 @@ def moments(
 ) -> Moments:
     """Moments of `descriptors` (B, N, D) about `centre` (D) under `assignments` (B, N, K); `mask` (B, N) is boolean."""
     with exact(descriptors.device):
-        if _is_fused(backend, descriptors):
-            from patchnet.ops import fused
-
-            return fused.moments(descriptors, assignments, centre.detach(), mask, order)
-        return plain.moments(descriptors, assignments, centre.detach(), mask, order)
+        chosen = _chosen(backend, descriptors, assignments, assignments.shape[-1], order)
+        return _unpacked(order, *chosen.moments(descriptors, assignments, centre.detach(), mask, order))
 
 
 def mixture_moments(
@@ -58,17 +55,25 @@ def mixture_moments(
 ) -> Moments:
     """As `moments`, with the softmax of `scores` as assignments; `likelihood` asks for their log-sum-exp too."""
     with exact(descriptors.device):
-        if _is_fused(backend, descriptors):
-            from patchnet.ops import fused
+        terms = [term for term in (scores.bias[:, None], scores.linear, scores.quadratic) if term is not None]
+        packed = torch.cat([term.to(working(descriptors)) for term in terms], dim=1)
+        chosen = _chosen(backend, descriptors, packed, len(packed), order + len(terms) - 1)
+        return _unpacked(order, *chosen.mixture_moments(descriptors, packed, centre.detach(), mask, order, likelihood))
 
-            return fused.mixture_moments(descriptors, scores, centre.detach(), mask, order)
-        return plain.mixture_moments(descriptors, scores, centre.detach(), mask, order, likelihood)
+
+def _unpacked(order: Order, sums: Tensor, likelihood: Tensor | None = None) -> Moments:
+    mass, *parts = sums.split([1] + [(sums.shape[-1] - 1) // order] * order, -1)
+    return Moments(mass.squeeze(-1), parts[0], parts[1] if order == 2 else None, likelihood)
 
 
-def _is_fused(backend: Backend, descriptors: Tensor) -> bool:
-    # "auto" takes the kernels only where benchmarks/gpu.py has shown them right and faster, which is nowhere yet.
+def _chosen(backend: Backend, descriptors: Tensor, other: Tensor, codewords: int, products: int) -> Any:
+    """The module that does the work."""
     if backend not in ("auto", "matmul", "triton"):
         raise PatchNetError(f"backend must be 'auto', 'matmul' or 'triton', not {backend!r}.")
     if backend == "triton" and descriptors.dtype == torch.float64:
         raise PatchNetError("The Triton kernels sum in float32; use backend='matmul' for float64.")
-    return backend == "triton" and not torch.compiler.is_exporting()
+    if torch.compiler.is_exporting() or backend != "triton":
+        return plain
+    from patchnet.ops import fused
+
+    return fused

@@ -1,77 +1,116 @@
 """Tile sizes, grids and buffers for the Triton kernels."""
 
 from contextlib import nullcontext
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from patchnet.errors import PatchNetError
 
-ROOMY = 128 * 1024  # bytes of shared memory for a tile of 64 patches; sm_86 and sm_89 have 99 KB, and take 32
-CODEWORD_TILE = 32
-WIDTH_TILE = 128  # up to this width, a tile of posteriors is computed once per kernel
-STEP = 32
-OPTIONS = {"num_warps": 4, "num_stages": 2}
-PROGRAMS = 512  # a bag is cut into spans of patches until about this many programs run
+FORWARD, BACKWARD = 3, 2  # bfloat16 pieces in a factor
+ROOMY = 227 * 1024  # bytes of shared memory that the large tiles need; sm_86 and sm_89 have 99 KB
+PROGRAMS = 256  # a bag is cut into spans of patches until about this many programs run
+
+
+class Tile(NamedTuple):
+    patches: int
+    codewords: int
+    width: int
+    warps: int
+    stages: int
+
+
+# For the forward and the backward pass.
+LARGE = {
+    "split": (Tile(16, 0, 128, 4, 1), Tile(16, 0, 128, 4, 1)),
+    "per_patch": (Tile(128, 128, 32, 8, 3), Tile(128, 128, 32, 8, 3)),
+    "per_codeword": (Tile(32, 128, 128, 8, 3), Tile(32, 128, 128, 8, 3)),
+    "per_descriptor": (Tile(128, 32, 128, 8, 2), Tile(128, 32, 128, 8, 2)),
+}
+SMALL = Tile(32, 64, 64, 4, 2)
 
 
 class Launcher:
-    """The kernels, bound to one batch of descriptors. `inputs` are further pointers, by their kernel names."""
+    """The kernels, bound to one batch of descriptors (B, N, D), whose powers up to `order` it splits into `pieces`.
 
-    def __init__(self, descriptors: Tensor, codewords: int, **inputs: Tensor | None) -> None:
+    Polynomials and moments are (..., K, 1 + order·D). `weights` are the pointers of `kernels._weights`, by name.
+    """
+
+    def __init__(self, x: Tensor, centre: Tensor, mask: Tensor | None, codewords: int, order: int, pieces: int) -> None:
         try:
-            import triton
-
             from patchnet.ops import kernels
         except ImportError as error:
             raise PatchNetError("Triton is not installed; use backend='matmul'.") from error
-        if not runs_on(descriptors):
+        if not runs_on(x):
             raise PatchNetError("The Triton kernels need CUDA tensors; use backend='matmul'.")
-        self.kernels = kernels
-        self.descriptors = descriptors.contiguous()
-        self.bags, self.patches, self.width = descriptors.shape
-        self.codewords = codewords
-        self.width_tile = min(WIDTH_TILE, max(16, triton.next_power_of_2(self.width)))
-        self.width_tiles = _tiles(self.width, self.width_tile)
-        self.patch_tile = 64 if shared_memory(descriptors) >= ROOMY else 32
-        self.patch_tiles = self.bags * _tiles(self.patches, self.patch_tile)
-        self.inputs = {name: None if tensor is None else tensor.contiguous() for name, tensor in inputs.items()}
+        self.kernels, self.x, self.codewords, self.pieces = kernels, x, codewords, pieces
+        self.bags, self.patches, self.width = x.shape
+        self.padded = 16 * _tiles(self.width, 16)
+        self.inputs = {"X": x, "CENTRE": centre, "MASK": mask, "N": self.patches, "K": codewords, "D": self.width}
+        self.inputs |= {"PADDED": self.padded, "STRIDE": order * self.padded, "PIECES": pieces}
+        self.inputs["POWERS"] = self._split(self.bags * self.patches, order)
 
-    def per_patch(self) -> Tensor:
-        out = self._empty(self.bags, self.patches)
-        self._run(self.kernels.per_patch, (self.patch_tiles,), OUT=out)
-        return out
+    def split(self, polynomial: Tensor) -> Tensor:
+        """(rows, pieces, order, padded width)"""
+        return self._split(
+            polynomial.shape[:-1].numel(),
+            (polynomial.shape[-1] - 1) // self.width,
+            X=polynomial,
+            CENTRE=None,
+            MASK=None,
+        )
 
-    def per_codeword(self, second: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """Mass (B, K) and moments (B, K, D); the second is (B, K, 0) unless asked for."""
-        tiles = (_tiles(self.codewords, CODEWORD_TILE), self.width_tiles)
-        wanted = _tiles(PROGRAMS, max(1, self.bags) * tiles[0] * tiles[1])
-        span = max(4, _tiles(self.patches, wanted * self.patch_tile)) * self.patch_tile
+    def per_patch(self, polynomial: Tensor, split: Tensor, out: Tensor, **pointers: Tensor) -> Tensor:
+        """Fills `out` (B, N, K) with the values of one polynomial for all bags, or of each bag's own."""
+        tile = self._tile("per_patch", split.shape[2] * self.padded)
+        given = {"POLYNOMIAL": polynomial, "SPLIT": split, "ORDER": split.shape[2], "PER_BAG": polynomial.ndim - 2}
+        return self._run("per_patch", tile, (self.bags * _tiles(self.patches, tile.patches),), out, given | pointers)
+
+    def per_codeword(self, order: int, **weights: Tensor) -> Tensor:
+        """The moments of spans of each bag, (B, spans, K, 1 + order·D). Atomic additions would vary from run to run."""
+        tile = self._tile("per_codeword", order * self.padded)
+        tiles = _tiles(self.codewords, tile.codewords) * _tiles(order * self.padded, tile.width)
+        wanted = max(1, PROGRAMS // max(1, self.bags * tiles))
+        span = max(4, _tiles(self.patches, wanted * tile.patches)) * tile.patches
         spans = max(1, _tiles(self.patches, span))
-        shape = (self.bags, spans, self.codewords)
-        s0, s1, s2 = self._empty(*shape), self._empty(*shape, self.width), self._empty(*shape, self.width * second)
-        grid = (self.bags * spans, *tiles)
-        self._run(self.kernels.per_codeword, grid, S0=s0, S1=s1, S2=s2 if second else None, span=span, spans=spans)
-        # Partial sums instead of atomic additions keep the result the same from run to run.
-        return (s0[:, 0], s1[:, 0], s2[:, 0]) if spans == 1 else (s0.sum(1), s1.sum(1), s2.sum(1))
+        out = self.empty(self.bags, spans, self.codewords, 1 + order * self.width)
+        given = {"ORDER": order, "span": span, "spans": spans, **weights}
+        return self._run("per_codeword", tile, (self.bags * spans * tiles,), out, given)
 
-    def input_gradients(self, of_assignments: Tensor | None = None) -> Tensor:
-        """The descriptors' gradient; the assignments' is written into `of_assignments`."""
-        out = torch.empty_like(self.descriptors)
-        self._run(self.kernels.input_gradients, (self.patch_tiles, self.width_tiles), DX=out, DQ=of_assignments)
-        return out
+    def per_descriptor(self, gradients: Tensor, scores: Tensor | None, **weights: Tensor) -> Tensor:
+        """The descriptors' gradient, from the moments' `gradients` and a mixture's `scores`, both split."""
+        tile = self._tile("per_descriptor", self.padded)
+        grid = (self.bags * _tiles(self.patches, tile.patches), _tiles(self.padded, tile.width))
+        given = {"SPLIT": gradients, "ORDER": gradients.shape[2], "SCORES": scores, **weights}
+        given["SCORE_ORDER"] = 0 if scores is None else scores.shape[2]
+        return self._run("per_descriptor", tile, grid, self.x.new_empty(self.x.shape), given)
 
-    def _empty(self, *shape: int) -> Tensor:
-        return self.descriptors.new_empty(shape, dtype=torch.float32)
+    def empty(self, *shape: int) -> Tensor:
+        return self.x.new_empty(shape, dtype=torch.float32)
 
-    def _run(self, kernel: Any, grid: tuple[int, ...], **outputs: Tensor | int | None) -> None:
-        sizes = {"N": self.patches, "K": self.codewords, "D": self.width}
-        tiles = {"BN": self.patch_tile, "BK": CODEWORD_TILE, "BD": self.width_tile, "STEP": min(STEP, self.width_tile)}
-        known = {"X": self.descriptors, **self.inputs, **outputs, **sizes, **tiles}
+    def _split(self, rows: int, order: int, **source: Tensor | None) -> Tensor:
+        tile, out = (
+            self._tile("split", self.padded),
+            self.x.new_empty((rows, self.pieces, order, self.padded), dtype=torch.bfloat16),
+        )
+        grid = (_tiles(rows, tile.patches), _tiles(self.padded, tile.width))
+        return self._run("split", tile, grid, out, {"N": rows, "ORDER": order, **source})
+
+    def _tile(self, kernel: str, width: int) -> Tile:
+        tile = LARGE[kernel][self.pieces == BACKWARD] if shared_memory(self.x.device) >= ROOMY else SMALL
+        codewords, width = (max(32, 1 << (size - 1).bit_length()) for size in (self.codewords, width))
+        return tile._replace(codewords=min(tile.codewords, codewords), width=min(tile.width, width))
+
+    def _run(self, name: str, tile: Tile, grid: tuple[int, ...], out: Tensor, given: dict[str, Any]) -> Tensor:
+        kernel = getattr(self.kernels, name)
+        known = {**self.inputs, **given, "OUT": out, "BN": tile.patches, "BK": tile.codewords, "BD": tile.width}
+        arguments = [x.contiguous() if isinstance(x, Tensor) else x for x in map(known.get, kernel.arg_names)]
         if all(grid):
-            with torch.cuda.device(self.descriptors.device) if self.descriptors.is_cuda else nullcontext():
-                kernel[grid](**{name: known.get(name) for name in kernel.arg_names}, **OPTIONS)
+            with torch.cuda.device(self.x.device) if self.x.is_cuda else nullcontext():
+                kernel[grid](*arguments, num_warps=tile.warps, num_stages=tile.stages)
+        return out
 
 
 def runs_on(descriptors: Tensor) -> bool:
@@ -80,12 +119,11 @@ def runs_on(descriptors: Tensor) -> bool:
     return descriptors.is_cuda or bool(triton.knobs.runtime.interpret)
 
 
-def shared_memory(descriptors: Tensor) -> int:
+@cache
+def shared_memory(device: torch.device) -> int:
     """That one program may use."""
-    if not descriptors.is_cuda:
-        return 0
-    card: Any = torch.cuda.get_device_properties(descriptors.device)
-    return int(card.shared_memory_per_block_optin)
+    card: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return 0 if card is None else int(card.shared_memory_per_block_optin)
 
 
 def _tiles(length: int, tile: int) -> int:

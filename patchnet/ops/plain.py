@@ -1,4 +1,7 @@
-"""The moments as matrix products with the powers [1, x, x²], for every device and for export."""
+"""The moments as matrix products with the powers [1, x, x²], for every device and for export.
+
+Scores are (K, 1 + D or 1 + 2D), and the results are the moments (B, K, 1 + order·D) and, if asked for, the likelihood.
+"""
 
 from collections.abc import Callable
 
@@ -6,7 +9,7 @@ import torch
 from torch import Tensor
 
 from patchnet.ops.precision import product, working
-from patchnet.ops.types import Moments, Order, Scores
+from patchnet.ops.types import Order
 
 # Elements of one N x K block. On a CPU a block should stay in cache; elsewhere this only bounds memory.
 CPU_BLOCK = 1 << 19
@@ -17,28 +20,27 @@ NEGLIGIBLE = 1e-16
 SPARSE_SHARE, SPARSE_WIDTH = 0.08, 96
 
 
-def moments(descriptors: Tensor, assignments: Tensor, centre: Tensor, mask: Tensor | None, order: Order) -> Moments:
+def moments(
+    descriptors: Tensor, assignments: Tensor, centre: Tensor, mask: Tensor | None, order: Order
+) -> list[Tensor]:
     def block(x: Tensor, keep: Tensor | None, q: Tensor) -> list[Tensor]:
         powers = _powers(x, centre, keep, order)
         return [_weighted_sums(_masked(q.to(powers.dtype), keep).mT, powers)]
 
-    (sums,) = _in_blocks(block, assignments.shape[-1], descriptors, mask, assignments)
-    return _unpack(sums, order, None)
+    return _in_blocks(block, assignments.shape[-1], descriptors, mask, assignments)
 
 
 def mixture_moments(
-    descriptors: Tensor, scores: Scores, centre: Tensor, mask: Tensor | None, order: Order, likelihood: bool
-) -> Moments:
-    terms = [scores.bias[:, None], scores.linear] + ([] if scores.quadratic is None else [scores.quadratic])
-    weights = torch.cat([term.to(working(descriptors)) for term in terms], dim=1)  # (K, 1 + D or 1 + 2D)
+    descriptors: Tensor, scores: Tensor, centre: Tensor, mask: Tensor | None, order: Order, likelihood: bool
+) -> list[Tensor]:
     summed = 1 + order * descriptors.shape[-1]
 
     def block(x: Tensor, keep: Tensor | None) -> list[Tensor]:
-        powers = _powers(x, centre, keep, order if scores.quadratic is None else 2)
-        scored = powers[..., : weights.shape[1]]
+        powers = _powers(x, centre, keep, 2 if scores.shape[1] > summed else order)
+        scored = powers[..., : scores.shape[1]]
         # A CPU gets (B, K, N), which the second product reads without a copy; a GPU's softmax likes (B, N, K).
         axis = 1 if x.is_cpu else 2
-        joint = product(weights.expand(x.shape[0], -1, -1), scored.mT) if x.is_cpu else product(scored, weights.mT)
+        joint = product(scores.expand(x.shape[0], -1, -1), scored.mT) if x.is_cpu else product(scored, scores.mT)
         peaks = joint.amax(axis) if likelihood else joint
         in_place = x.is_cpu and not (joint.requires_grad or torch.compiler.is_compiling())
         posteriors = torch.softmax(joint, axis, out=joint) if in_place else joint.softmax(axis)
@@ -51,8 +53,7 @@ def mixture_moments(
         evidence = peaks - posteriors.amax(axis).log()
         return [sums, _masked(evidence[..., None], keep).sum((1, 2))]
 
-    sums, *rest = _in_blocks(block, len(weights), descriptors, mask)
-    return _unpack(sums, order, rest[0] if rest else None)
+    return _in_blocks(block, len(scores), descriptors, mask)
 
 
 def _weighted_sums(assignments: Tensor, powers: Tensor) -> Tensor:
@@ -92,11 +93,6 @@ def _powers(descriptors: Tensor, centre: Tensor, mask: Tensor | None, order: Ord
     x = _masked(descriptors.to(dtype) - centre.to(dtype), mask)
     ones = _masked(torch.ones_like(x[..., :1]), mask)
     return torch.cat([ones, x, x * x] if order == 2 else [ones, x], dim=-1)
-
-
-def _unpack(sums: Tensor, order: Order, likelihood: Tensor | None) -> Moments:
-    width = (sums.shape[-1] - 1) // order
-    return Moments(sums[..., 0], sums[..., 1 : 1 + width], sums[..., 1 + width :] if order == 2 else None, likelihood)
 
 
 def _in_blocks(block: Callable[..., list[Tensor]], codewords: int, x: Tensor, *others: Tensor | None) -> list[Tensor]:

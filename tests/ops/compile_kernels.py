@@ -20,8 +20,8 @@ class Compiler:
     def __getitem__(self, grid):
         return self.compile
 
-    def compile(self, **arguments):
-        options = {name: arguments.pop(name) for name in launch.OPTIONS}
+    def compile(self, *values, **options):
+        arguments = dict(zip(self.arg_names, values))
         fixed = {p.name: arguments[p.name] for p in self.kernel.params if p.is_constexpr or arguments[p.name] is None}
         types = {torch.float32: "*fp32", torch.bfloat16: "*bf16", torch.bool: "*i1"}
         signature = {
@@ -37,17 +37,14 @@ class Compiler:
 
 
 def main():
-    for name in ("per_patch", "per_codeword", "input_gradients"):
+    for name in launch.LARGE:
         setattr(kernels, name, Compiler(getattr(kernels, name)))
     launch.runs_on, launch.shared_memory = lambda _: True, lambda _: int(sys.argv[3])
     width = int(sys.argv[1])
     x, mask = torch.zeros(1, 99, width, requires_grad=True), torch.ones(1, 99, dtype=torch.bool)
-    centre, q, w = torch.zeros(width), torch.zeros(1, 99, 256, requires_grad=True), torch.zeros(256, width)
-    for outputs in (
-        fused.given(x, q, centre, None, 2),
-        fused.mixture(x, torch.zeros(256, requires_grad=True), w, w, centre, mask, 2),
-    ):
-        sum(output.sum() for output in outputs).backward()
+    centre, q, w = torch.zeros(width), torch.zeros(1, 99, 256, requires_grad=True), torch.zeros(256, 1 + 2 * width)
+    fused.given(x, q, centre, None, 2).sum().backward()
+    fused.mixture(x, w.requires_grad_(), centre, mask, 2)[0].sum().backward()
     fused.given(x.bfloat16(), q, centre, mask, 1)
 
 

@@ -66,9 +66,21 @@ def test_half_inputs_are_summed_in_float32(kind, dtype):
 @pytest.mark.parametrize("kind", ["given", "gaussian"])
 def test_opcheck(kind):
     leaves = [x.to(DEVICE).requires_grad_() for x in inputs(kind, (2, 9, 3, 5))]
+    if kind == "gaussian":
+        leaves[1:] = [torch.column_stack(leaves[1:]).detach().requires_grad_()]
     centre = torch.full((5,), 40.0, device=DEVICE)
     outcome = torch.library.opcheck(fused.given if kind == "given" else fused.mixture, (*leaves, centre, None, 2))
     assert set(outcome.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("make", [FisherVector, PresenceCode])
+def test_second_derivatives_are_the_same_on_both_back_ends(make):
+    layer, x, found = make(5, 3).to(DEVICE), torch.randn(2, 9, 5, device=DEVICE, requires_grad=True), []
+    for layer.backend in ("triton", "matmul"):
+        codes = layer.encode(x, x.sin()) if make is PresenceCode else layer.encode(x)
+        (slope,) = torch.autograd.grad(codes.square().sum(), x, create_graph=True)
+        found.append([slope, *torch.autograd.grad(slope.square().sum(), [x, *layer.parameters()])])
+    assert max(map(error, *found)) < 1e-3
 
 
 @pytest.mark.parametrize("backend", ["triton", "matmul"])
@@ -92,7 +104,7 @@ def test_kernels_compile_within_a_cards_shared_memory(width, target, room):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     words = [sys.executable, "-m", "tests.ops.compile_kernels", *map(str, (width, target, room))]
     used = subprocess.check_output(words, env=environment, text=True).split()
-    assert len(used) == 8 and max(map(int, used)) <= room
+    assert len(used) > 8 and max(map(int, used)) <= room
 
 
 def test_a_model_takes_the_kernels_by_its_setting(monkeypatch):
