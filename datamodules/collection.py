@@ -19,7 +19,8 @@ from patchnet.settings import Cache
 class Collection:
     """`rows` has each split's places in `items`. An item without a split starts in train."""
 
-    def __init__(self, items: list[Item], check: bool, cache: Cache) -> None:
+    def __init__(self, items: list[Item], check: bool, cache: Cache, workers: int | None) -> None:
+        self.workers = workers
         self.items, self.labels, self.check, self.cache = items, [item.label for item in items], check, cache
         self.rows = {split: [r for r, item in enumerate(items) if (item.split or "train") == split] for split in SPLITS}
         self.drawn: list[str] = []
@@ -33,7 +34,8 @@ class Collection:
     def checked(self, rows: list[int]) -> tuple[Tensor, Tensor]:
         """The digests and signatures of these rows' files, each of which is decoded once."""
         if new := [row for row, digest in zip(rows, self.digests[rows].tolist()) if digest < 0]:
-            self.digests[new], self.signatures[new] = check_files([self.items[row].path for row in new], self.cache)
+            paths = [self.items[row].path for row in new]
+            self.digests[new], self.signatures[new] = check_files(paths, self.cache, self.workers)
         return self.digests[rows], self.signatures[rows]
 
     @cached_property

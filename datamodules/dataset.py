@@ -1,28 +1,21 @@
 """Labelled files as a Dataset, and its loader."""
 
 import copy
-import os
-import signal
-import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
-from lightning.pytorch.utilities import suggested_max_num_workers
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset
 from torchvision.transforms.v2 import functional as transforms
 
 from datamodules.collection import Collection
-from patchnet import ranks
+from datamodules.workers import mapped, obey_parent_only, worker_count
 from patchnet.data.protocols import Listing
 from patchnet.images import read_image
 from patchnet.images.decoding import photograph
 
 Transform = Callable[[Any], Any] | None
-MOST_WORKERS = 12
 
 
 class LabelledImages(Dataset[tuple[Tensor, int]]):
@@ -57,18 +50,16 @@ class LabelledImages(Dataset[tuple[Tensor, int]]):
         return transforms.resize(image, [self.size, self.size]).as_subclass(Tensor).expand(3, -1, -1), self.labels[row]
 
     def __getitems__(self, rows: list[int]) -> list[tuple[Tensor, int]]:
-        if get_worker_info() is not None or self.transform is not None:  # threads would draw in no fixed order
+        if self.transform is not None:  # threads would draw in no fixed order
             return [self[row] for row in rows]
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # the network's threads wait for this batch
-            return list(pool.map(self.__getitem__, rows))
+        return mapped(self.__getitem__, rows)
 
 
 def loader(images: LabelledImages, batch_size: int | None, workers: int | None, shuffle: bool) -> DataLoader[Any]:
     on_gpu = torch.cuda.is_available()
     if batch_size is None:  # few images still get some twenty steps an epoch
         batch_size = min(64, max(16, len(images) // 20)) if on_gpu else 16
-    if workers is None:
-        workers = min(MOST_WORKERS, free_cores(), len(images) // (4 * batch_size)) if on_gpu else 0
+    workers = worker_count(workers, len(images) // batch_size)
     return DataLoader(
         images,
         batch_size,
@@ -76,28 +67,5 @@ def loader(images: LabelledImages, batch_size: int | None, workers: int | None, 
         num_workers=workers,
         pin_memory=on_gpu,
         persistent_workers=shuffle and workers > 0,
-        worker_init_fn=_obey_parent_only,
+        worker_init_fn=obey_parent_only,
     )
-
-
-def free_cores() -> int:
-    """For this process's workers. Under srun each process has its own cores; otherwise they share them."""
-    if SLURMEnvironment.detect() and not TorchElasticEnvironment.detect():
-        return min(suggested_max_num_workers(1), int(os.environ.get("SLURM_CPUS_PER_TASK", MOST_WORKERS)) - 1)
-    here = int(os.environ.get("LOCAL_WORLD_SIZE", min(ranks.count(), torch.cuda.device_count() or 1)))
-    return suggested_max_num_workers(here)
-
-
-def _obey_parent_only(_: int) -> None:
-    """Ctrl-C and a scheduler's SIGTERM reach the workers too, whose death would stop the run before it has saved."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if not hasattr(signal, "sigwaitinfo"):
-        return
-
-    def wait() -> None:
-        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != os.getppid():
-            pass
-        os._exit(0)
-
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-    threading.Thread(target=wait, daemon=True).start()

@@ -88,7 +88,7 @@ class DensePatchDataModule(LightningDataModule):
         renamed = matched({item.label for item in items}, known)
         items = [item._replace(label=renamed[item.label]) for item in items] if known else items
         classes = class_names(items, known)
-        collection = Collection(items, settings.check, getattr(model, "cache", Cache()))
+        collection = Collection(items, settings.check, getattr(model, "cache", Cache()), settings.workers)
         per_class = {"train": settings.per_class, "test": settings.test_per_class}
         if seen is not None:
             self.left_out = collection.hold_out_unseen(seen)
@@ -128,7 +128,7 @@ class DensePatchDataModule(LightningDataModule):
             return None
         if not (items := [Item(path, "") for path in find_images(self.unlabelled)]):
             raise PatchNetError(f"There are no photographs in {self.unlabelled}.")
-        collection = Collection(items, False, getattr(self._model, "cache", Cache()))
+        collection = Collection(items, False, getattr(self._model, "cache", Cache()), self.settings.workers)
         images = LabelledImages(collection, "train", [], self._size, None)
         return loader(images, self.batch_size, self.settings.workers, shuffle=False)
 

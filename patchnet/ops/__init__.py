@@ -15,6 +15,7 @@ from patchnet.ops.precision import exact, product, widest, working
 from patchnet.ops.types import Moments, Order, Scores
 
 Backend = Literal["auto", "matmul", "triton"]
+LEAST_WORK = 2e9  # multiplications; below this, launching the kernels takes longer than they save
 
 __all__ = [
     "Backend",
@@ -72,8 +73,9 @@ def _chosen(backend: Backend, descriptors: Tensor, other: Tensor, codewords: int
         raise PatchNetError(f"backend must be 'auto', 'matmul' or 'triton', not {backend!r}.")
     if backend == "triton" and descriptors.dtype == torch.float64:
         raise PatchNetError("The Triton kernels sum in float32; use backend='matmul' for float64.")
-    if torch.compiler.is_exporting() or backend != "triton":
+    is_large = descriptors.is_cuda and descriptors.numel() * codewords * products >= LEAST_WORK
+    if torch.compiler.is_exporting() or backend == "matmul" or (backend == "auto" and not is_large):
         return plain
     from patchnet.ops import fused
 
-    return fused
+    return fused if backend == "triton" or fused.suits(descriptors, other) else plain

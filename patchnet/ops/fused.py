@@ -3,15 +3,43 @@
 An operation cannot return None, so a result that was not asked for is an empty tensor.
 """
 
+import os
+import shutil
+import sysconfig
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from patchnet.ops import plain
 from patchnet.ops.launch import BACKWARD, FORWARD, Launcher
 from patchnet.ops.precision import exact
 from patchnet.ops.types import Order
+
+
+def suits(descriptors: Tensor, other: Tensor) -> bool:
+    """Whether `auto` takes the kernels for these CUDA tensors: only on Hopper cards, where they have been measured."""
+    if descriptors.dtype == torch.float64 or torch.cuda.get_device_capability(descriptors.device)[0] != 9:
+        return False
+    return torch.compiler.is_compiling() or (_can_build() and not any(map(_is_transformed, (descriptors, other))))
+
+
+@cache
+def _can_build() -> bool:
+    """Triton compiles its launchers from C, which a slim container cannot."""
+    has_compiler = "CC" in os.environ or any(map(shutil.which, ("gcc", "clang")))
+    return bool(
+        find_spec("triton") and has_compiler and Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists()
+    )
+
+
+def _is_transformed(tensor: Tensor) -> bool:
+    """By torch.func or forward-mode differentiation, for which the operations have no rules."""
+    return torch.func.debug_unwrap(tensor) is not tensor or forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def moments(
@@ -118,8 +146,8 @@ def _differentiable(inputs: Any, order: Order, needed: tuple[bool, ...], *slopes
     # Views keep apart the two inputs' gradients, should one input have been computed from the other.
     x, other = (one.view_as(one) for one in inputs[:2])
     with exact(x.device):
-        rest = (*inputs[2:], order)
-        outputs = plain.mixture_moments(x, other, *rest, True) if slopes[1:] else plain.moments(x, other, *rest)
+        arguments = x, other, inputs[2], inputs[3], order
+        outputs = plain.mixture_moments(*arguments, True) if slopes[1:] else plain.moments(*arguments)
     used = {output: slope for output, slope in zip(outputs, slopes) if slope is not None}
     wanted = [one for one, need in zip((x, other), needed) if need]
     found = iter(torch.autograd.grad(list(used), wanted, list(used.values()), create_graph=True))

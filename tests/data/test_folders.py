@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 
 from datamodules import DensePatchDataModule, RandomPatchDataModule
-from datamodules.dataset import free_cores
 from datamodules.scenes import draw_scene
 from datamodules.splits import draw
+from datamodules.workers import free_cores
 from patchnet import PatchNetError
 from patchnet.images.twins import Seen
 from tests.tiny import PATCHES
