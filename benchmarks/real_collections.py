@@ -20,7 +20,7 @@ from benchmarks.timing import header, row
 from datamodules import DensePatchDataModule
 from patchnet import fit
 from patchnet.cli import keep_freed_memory
-from patchnet.features.runtime import fastest_precision
+from patchnet.pipeline.trainers import Trainers
 
 ROOMS = ("bathroom", "bedroom", "dining_room", "kitchen", "living_room")
 
@@ -59,8 +59,8 @@ def strangers(folder, root, recipe):
         data = table(folder / f"{name}.csv", [r for r in rows if r[1] in classes])
         model, tests = fit(recipe, data, folder / name, wandb=False).model, [r for r in rows if r[2] == "test"]
         sets = [[path for path, label, _ in tests if (label in classes) == known] for known in (True, False)]
-        with torch.autocast("cpu", torch.bfloat16, enabled=fastest_precision(torch.device("cpu")) != "32-true"):
-            found = [model.predict(x, threshold=0.5) for x in (*sets, junk())]
+        with (runtime := Trainers({"devices": 1}).runtime).autocast():
+            found = [model.to(runtime.device).predict(x, threshold=0.5) for x in (*sets, junk())]
         row(f"{recipe}, {name}", *(f"{np.mean([one.label == 'unsure' for one in x]):.0%}" for x in found))
 
 

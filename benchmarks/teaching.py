@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 from unittest.mock import patch
 
+import torch
+
 from benchmarks.timing import header, machine, row
 from datamodules import DensePatchDataModule
 from patchnet import fit, recipes
@@ -26,7 +28,7 @@ VARIANTS = {
 
 def main(root, labels, out, *variants):
     keep_freed_memory()
-    print(machine())
+    print(machine("cuda" if torch.cuda.is_available() else "cpu"))
     header("accuracy, %", "after stage 1", "closed form", "end to end", "minutes")
     for name in variants or VARIANTS:
         weak, boxes = VARIANTS[name]
