@@ -89,4 +89,5 @@ def paired_difference(correct: Tensor, reference: Tensor) -> Figures:
     padded = len(correct) + 2
     centre = (wins - losses) / padded
     half = Z * math.sqrt((wins + losses + 1) / padded - centre**2) / math.sqrt(padded)
-    return {"difference": (wins - losses) / len(correct), "difference_interval": [centre - half, centre + half]}
+    interval = [max(-1.0, centre - half), min(1.0, centre + half)]
+    return {"difference": (wins - losses) / len(correct), "difference_interval": interval}
