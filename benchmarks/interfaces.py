@@ -10,10 +10,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
+
 from benchmarks.timing import header, machine, metrics, row, run
 from patchnet import SceneClassifier
 from patchnet.backbones.timm_style import TimmBackbone as Backbone
 from patchnet.cli import keep_freed_memory
+from patchnet.features.runtime import fastest_precision
 from patchnet.images import find_images
 
 
@@ -59,7 +62,8 @@ def main(root, recipe="default"):
         for count, paths in ((1, images[:1]), (len(images), [Path(root) / "test"])):
             command("predict", count, "predict", out / "run", *paths)
             command("embed", count, "embed", out / "run", *paths, "--out", out / "codes.npz")
-        command("predict in bfloat16", len(images), "predict", out / "run", *paths, "--precision", "bf16-mixed")
+        if fastest_precision(torch.device("cpu")) != "32-true":
+            command("predict in bfloat16", len(images), "predict", out / "run", *paths, "--precision", "bf16-mixed")
         for count in (1, 100):
             command("explain", count, "explain", out / "run", *images[:count], "--out", out / "why")
         command("export", "", "export", out / "run", "--out", out / "model.onnx")
