@@ -9,6 +9,7 @@ interpreter, and its times mean nothing. It exits with 1 if a check fails.
 import copy
 import itertools
 import os
+import statistics
 import sys
 import tempfile
 import time
@@ -106,25 +107,26 @@ def layer_step(name, shape, backend, compiled):
 
 def layers():
     """Gives each case's milliseconds by back end and by whether it is compiled."""
-    header("forward and backward, ms", "B, N, K, D", "matmul", "triton", "auto", "matmul, compiled", "auto, compiled")
-    cases, ways = [], [("matmul", False), ("triton", False), ("auto", False), ("matmul", True), ("auto", True)]
+    header("forward and backward, ms", "B, N, K, D", "matmul", "triton", "matmul, compiled", "triton, compiled")
+    cases, ways = [], [("matmul", False), ("triton", False), ("matmul", True), ("triton", True)]
     for shape, name in itertools.product(SHAPES, LAYERS):
-        found = {way: measured(layer_step(name, shape, *way)) for way in ways[: 5 if name in COMPILED else 3]}
+        found = {way: measured(layer_step(name, shape, *way)) for way in ways[: 4 if name in COMPILED else 2]}
         row(name, shape, *(shown(found.get(way)) for way in ways))
         cases.append({way: milliseconds for way, (milliseconds, _) in found.items()})
     return cases
 
 
 def verdict(cases):
-    def lead(ours, theirs):
-        leads = [case[theirs] / case[ours] for case in cases if theirs in case]
-        return f"{min(leads):.2g} to {max(leads):.2g} times as fast as"
+    def lead(is_compiled, is_peer_compiled):
+        leads = [
+            c["matmul", is_peer_compiled] / c["triton", is_compiled] for c in cases if ("matmul", is_peer_compiled) in c
+        ]
+        return statistics.geometric_mean(leads), f"{min(leads):.2g} to {max(leads):.2g} times as fast as"
 
-    behind = sum(case["auto", False] > 1.2 * min(case["matmul", False], case["triton", False]) for case in cases)
-    print(f"\nThe kernels are {lead(('triton', False), ('matmul', False))} matrix products.")
-    print(f"`auto` is {lead(('auto', False), ('matmul', True))} compiled PyTorch.")
-    print(f"Compiled itself, it is {lead(('auto', True), ('matmul', True))} that.")
-    print(f"Verdict: `auto` is within 20% of the faster back end in {len(cases) - behind} of {len(cases)} cases.")
+    print(f"\nThe kernels are {lead(False, False)[1]} matrix products, and {lead(False, True)[1]} compiled ones.")
+    print(f"In a compiled layer, they are {lead(True, True)[1]} compiled matrix products.")
+    is_better = lead(False, False)[0] > 1.1 and not any("triton" in failure for failure in failures)
+    print(f"Verdict: `auto` should be {'triton' if is_better else 'matmul'}.")
 
 
 def e_step():

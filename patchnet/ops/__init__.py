@@ -15,7 +15,6 @@ from patchnet.ops.precision import exact, product, widest, working
 from patchnet.ops.types import Moments, Order, Scores
 
 Backend = Literal["auto", "matmul", "triton"]
-LEAST_WORK = 2e9  # multiplications; below this, launching the kernels takes longer than they save
 
 __all__ = [
     "Backend",
@@ -41,7 +40,7 @@ def moments(
 ) -> Moments:
     """Moments of `descriptors` (B, N, D) about `centre` (D) under `assignments` (B, N, K); `mask` (B, N) is boolean."""
     with exact(descriptors.device):
-        chosen = _chosen(backend, descriptors, assignments, assignments.shape[-1], order)
+        chosen = _chosen(backend, descriptors)
         return _unpacked(order, *chosen.moments(descriptors, assignments, centre.detach(), mask, order))
 
 
@@ -58,7 +57,7 @@ def mixture_moments(
     with exact(descriptors.device):
         terms = [term for term in (scores.bias[:, None], scores.linear, scores.quadratic) if term is not None]
         packed = torch.cat([term.to(working(descriptors)) for term in terms], dim=1)
-        chosen = _chosen(backend, descriptors, packed, len(packed), order + len(terms) - 1)
+        chosen = _chosen(backend, descriptors)
         return _unpacked(order, *chosen.mixture_moments(descriptors, packed, centre.detach(), mask, order, likelihood))
 
 
@@ -67,15 +66,14 @@ def _unpacked(order: Order, sums: Tensor, likelihood: Tensor | None = None) -> M
     return Moments(mass.squeeze(-1), parts[0], parts[1] if order == 2 else None, likelihood)
 
 
-def _chosen(backend: Backend, descriptors: Tensor, other: Tensor, codewords: int, products: int) -> Any:
-    """The module that does the work."""
+def _chosen(backend: Backend, descriptors: Tensor) -> Any:
+    """The module that does the work. "auto" will take the kernels once benchmarks/gpu.py has shown them faster."""
     if backend not in ("auto", "matmul", "triton"):
         raise PatchNetError(f"backend must be 'auto', 'matmul' or 'triton', not {backend!r}.")
     if backend == "triton" and descriptors.dtype == torch.float64:
         raise PatchNetError("The Triton kernels sum in float32; use backend='matmul' for float64.")
-    is_large = descriptors.is_cuda and descriptors.numel() * codewords * products >= LEAST_WORK
-    if torch.compiler.is_exporting() or backend == "matmul" or (backend == "auto" and not is_large):
+    if backend != "triton" or torch.compiler.is_exporting():
         return plain
     from patchnet.ops import fused
 
-    return fused if backend == "triton" or fused.suits(descriptors, other) else plain
+    return fused

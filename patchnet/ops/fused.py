@@ -3,43 +3,15 @@
 An operation cannot return None, so a result that was not asked for is an empty tensor.
 """
 
-import os
-import shutil
-import sysconfig
-from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from patchnet.ops import plain
 from patchnet.ops.launch import BACKWARD, FORWARD, Launcher
 from patchnet.ops.precision import exact
 from patchnet.ops.types import Order
-
-
-def suits(descriptors: Tensor, other: Tensor) -> bool:
-    """Whether `auto` takes the kernels for these CUDA tensors: only on Hopper cards, where they have been measured."""
-    if descriptors.dtype == torch.float64 or torch.cuda.get_device_capability(descriptors.device)[0] != 9:
-        return False
-    return torch.compiler.is_compiling() or (_can_build() and not any(map(_is_transformed, (descriptors, other))))
-
-
-@cache
-def _can_build() -> bool:
-    """Triton compiles its launchers from C, which a slim container cannot."""
-    has_compiler = "CC" in os.environ or any(map(shutil.which, ("gcc", "clang")))
-    return bool(
-        find_spec("triton") and has_compiler and Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists()
-    )
-
-
-def _is_transformed(tensor: Tensor) -> bool:
-    """By torch.func or forward-mode differentiation, for which the operations have no rules."""
-    return torch.func.debug_unwrap(tensor) is not tensor or forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def moments(

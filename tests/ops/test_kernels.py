@@ -107,17 +107,6 @@ def test_kernels_compile_within_a_cards_shared_memory(width, target, room):
     assert len(used) > 8 and max(map(int, used)) <= room
 
 
-@pytest.mark.skipif(DEVICE == "cpu" or torch.cuda.get_device_capability()[0] != 9, reason="needs a Hopper card")
-def test_auto_takes_the_kernels_for_large_plain_calls_only(monkeypatch):
-    calls, real = [], fused.mixture_moments
-    monkeypatch.setattr(fused, "mixture_moments", lambda *given: calls.append(1) or real(*given))
-    layer, x = FisherVector(100, 256).cuda(), torch.randn(32, 1800, 100, device="cuda", requires_grad=True)
-    layer(x[:1])
-    by_func = torch.func.grad(lambda x: layer.encode(x).square().sum())(x)
-    assert not calls
-    assert error(torch.autograd.grad(layer.encode(x).square().sum(), x)[0], by_func) < 1e-3 and len(calls) == 1
-
-
 def test_a_model_takes_the_kernels_by_its_setting(monkeypatch):
     calls, real, models = [], fused.moments, [classifier(backend=backend) for backend in ("triton", "matmul")]
     monkeypatch.setattr(fused, "moments", lambda *given: calls.append(1) or real(*given))
