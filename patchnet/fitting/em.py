@@ -28,7 +28,7 @@ def iterate(
 ) -> tuple[Mixture, list[float]]:
     """Run `step` until the mean log-likelihood gains less than `tolerance`; also give it, before each step."""
     history: list[float] = []
-    for _ in progress(range(iterations), title):
+    for _ in progress(iter(range(iterations)), title):  # it stops early, so the bar gets no total
         mixture, likelihood = step(mixture)
         history.append(likelihood)
         if len(history) > 1 and history[-1] - history[-2] < tolerance:

@@ -46,7 +46,7 @@ class LinearSolver:
         scores = torch.zeros_like(self.targets) if start is None else self.rows.times(start)
         direction, old_gradient = torch.zeros_like(solution), torch.zeros_like(solution)
         old_size, weights = torch.ones_like(solution[0]), weights[:, None]
-        for _ in progress(range(ITERATIONS), "head"):
+        for _ in progress(iter(range(ITERATIONS)), "head"):  # it stops early, so the bar gets no total
             gradient = solution + self.rows.transposed_times(self._residuals(scores, weights)[0])
             descent = gradient + product(self.directions, self.shrinkage * product(self.directions.T, gradient))
             size = (gradient * descent).sum(0)
