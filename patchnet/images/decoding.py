@@ -41,7 +41,8 @@ def read_image(path: str | os.PathLike[str], size: int) -> Tensor:
 
 def as_pixels(picture: Picture, size: int) -> Tensor:
     """Any one picture as (3, size, size) bytes."""
-    return torch.from_numpy(np.array(photograph(picture, size))).permute(2, 0, 1).contiguous()
+    # NumPy copies in this thread, where torch would start a pool of its own in each decoding thread.
+    return torch.from_numpy(np.asarray(photograph(picture, size)).transpose(2, 0, 1).copy())
 
 
 def photograph(picture: Picture, size: int, squash: bool = True) -> Image.Image:
