@@ -6,4 +6,3 @@ model:
     scene: {patch_resolution: 96, resolution: 192}
 weak:
   patches: {resolution: 96}
-trainer: {precision: bf16-mixed}
